@@ -1,0 +1,30 @@
+"""TFLite models as jitted JAX functions, bit-exact with LiteRT's reference kernels."""
+
+from tfl2jax.errors import (
+    BackendError,
+    Error,
+    FormatError,
+    InputError,
+    OptionError,
+    UnsupportedError,
+)
+from tfl2jax.model.inspection import inspect
+from tfl2jax.model.load import load
+from tfl2jax.model.model import Model
+from tfl2jax.model.specs import TensorSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Error",
+    "FormatError",
+    "InputError",
+    "Model",
+    "OptionError",
+    "TensorSpec",
+    "UnsupportedError",
+    "__version__",
+    "inspect",
+    "load",
+]

@@ -1,0 +1,31 @@
+"""Values are NumPy arrays while they are known, and JAX's once they depend on an input."""
+
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = jax.Array | NDArray[Any] | Any
+"""`Any` stands for what a namespace returns; uses are still checked against the other two."""
+
+Namespace: TypeAlias = ModuleType
+"""`numpy` or `jax.numpy`."""
+
+
+def is_traced(*values: object) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def namespace(*values: object) -> Namespace:
+    """NumPy where it will do. Under `jit`, `jax.numpy` would turn a known value into a tracer."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """The values that no other of this type is below, and above."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return dtype.type(-np.inf), dtype.type(np.inf)
+    return dtype.type(jnp.iinfo(dtype).min), dtype.type(jnp.iinfo(dtype).max)

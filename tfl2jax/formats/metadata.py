@@ -1,0 +1,74 @@
+"""What the TFLite metadata tools add to a model: an appended zip, and notes on its tensors."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+
+from absl import logging
+
+from tfl2jax.errors import FormatError
+from tfl2jax.formats import flatbuffer
+from tfl2jax.formats.flatbuffer import Table
+from tfl2jax.formats.schema import load_schema
+from tfl2jax.ir import Annotation, Module, Normalization, TensorId
+
+SCHEMA = load_schema("metadata.schema", root="ModelMetadata", identifier=b"M001")
+ENTRY = "TFLITE_METADATA"
+
+_MAX_ARCHIVE_BYTES = 2**30
+
+
+def read_archive(data: bytes) -> dict[str, bytes]:
+    """The files of a zip appended to the model. A model runs without them, so damage is logged."""
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        return {}
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_ARCHIVE_BYTES:
+                raise FormatError("its appended files unpack to more than the limit of 1 GiB.")
+            return {name: archive.read(name) for name in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        logging.warning("Leaving out the model's appended files, which are damaged: %r", error)
+        return {}
+
+
+def append_archive(data: bytes, files: Mapping[str, bytes]) -> bytes:
+    if not files:
+        return data
+    stream = io.BytesIO(data)
+    with zipfile.ZipFile(stream, "a") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return stream.getvalue()
+
+
+def read_annotations(module: Module) -> dict[TensorId, Annotation]:
+    if ENTRY not in module.metadata:
+        return {}
+    try:
+        root = flatbuffer.decode(module.metadata[ENTRY], SCHEMA)
+    except FormatError as error:
+        logging.warning("Leaving out the model's %s, because %s", ENTRY, error)
+        return {}
+    return {
+        TensorId(graph.index, tensor): _annotation(notes, module.associated_files)
+        for graph, described in zip(module.graphs, root["subgraph_metadata"] or (), strict=False)
+        for tensors, side in ((graph.inputs, "input"), (graph.outputs, "output"))
+        for tensor, notes in zip(tensors, described[f"{side}_tensor_metadata"] or (), strict=False)
+    }
+
+
+def _annotation(notes: Table, files: Mapping[str, bytes]) -> Annotation:
+    units = [unit["options"] for unit in notes["process_units"] or () if unit["options"]]
+    normalizations = (
+        Normalization(tuple(unit["mean"].tolist()), tuple(unit["std"].tolist()))
+        for kind, unit in units
+        if kind == "NormalizationOptions" and unit["mean"] is not None and unit["std"] is not None
+    )
+    labels = (
+        tuple(files[file["name"]].decode("utf-8-sig", errors="replace").splitlines())
+        for file in notes["associated_files"] or ()
+        if file["type"] in ("TENSOR_AXIS_LABELS", "TENSOR_VALUE_LABELS") and file["name"] in files
+    )
+    return Annotation(next(normalizations, None), next(labels, None))

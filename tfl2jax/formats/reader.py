@@ -1,0 +1,218 @@
+"""A model file's bytes to the IR."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfl2jax import ir
+from tfl2jax.errors import FormatError, UnsupportedError
+from tfl2jax.formats import buffers, flatbuffer, metadata, tflite
+from tfl2jax.formats.flatbuffer import Table
+
+T = TypeVar("T")
+
+
+def read(data: bytes, folder: Path | None = None) -> ir.Module:
+    """Reads a model, whose weights become views of `data`. External ones lie in `folder`."""
+    if data[4:8] == b"CIR0":
+        raise UnsupportedError("it is a Circle model, and this version reads only TFLite.")
+    if data[4:8] != tflite.SCHEMA.identifier:
+        found = f"it begins with {data[:16]!r}" if data else "it is empty"
+        raise FormatError(
+            f"it is not a TFLite model: {found}, whereas a model has 'TFL3' at bytes 4 to 8. "
+            "Check that the download is complete, or convert the model to a .tflite file."
+        )
+    module = _Reader(data, folder).module()
+    return replace(module, annotations=metadata.read_annotations(module))
+
+
+def _entry(entries: Sequence[T] | None, index: int, what: str) -> T:
+    if entries is None or not 0 <= index < len(entries):
+        raise FormatError(f"it is corrupt: it refers to {what} {index}, which it does not have.")
+    return entries[index]
+
+
+def _numbers(vector: NDArray[Any] | None) -> tuple[Any, ...]:
+    return () if vector is None else tuple(vector.tolist())
+
+
+class _Reader:
+    def __init__(self, data: bytes, folder: Path | None):
+        self.data = data
+        self.folder = folder
+        self.root = flatbuffer.decode(data, tflite.SCHEMA)
+
+    def module(self) -> ir.Module:
+        root = self.root
+        if not root["subgraphs"]:
+            raise FormatError("it holds no graph. Export the model again.")
+        graphs = tuple(self.graph(table, index) for index, table in enumerate(root["subgraphs"]))
+        return ir.Module(
+            graphs,
+            signatures=tuple(_signature(table, graphs) for table in root["signature_defs"] or ()),
+            description=root["description"] or "",
+            metadata={
+                entry["name"] or "": self.buffer(entry["buffer"]).tobytes()
+                for entry in root["metadata"] or ()
+            },
+            associated_files=metadata.read_archive(self.data),
+        )
+
+    def graph(self, table: Table, index: int) -> ir.Graph:
+        graph = ir.Graph(
+            tensors=tuple(self.tensor(tensor) for tensor in table["tensors"] or ()),
+            nodes=tuple(self.node(node, i) for i, node in enumerate(table["operators"] or ())),
+            inputs=_numbers(table["inputs"]),
+            outputs=_numbers(table["outputs"]),
+            name=table["name"] or "",
+            index=index,
+        )
+        used = [*graph.inputs, *graph.outputs]
+        for node in graph.nodes:
+            used += [*node.operands, *node.outputs, *node.intermediates]
+            for subgraph in node.subgraphs:
+                _entry(self.root["subgraphs"], subgraph, "subgraph")
+        for tensor in used:
+            _entry(graph.tensors, tensor, "tensor")
+        return graph
+
+    def node(self, table: Table, index: int) -> ir.Node:
+        code = _entry(self.root["operator_codes"], table["opcode_index"], "operator code")
+        # Old files fill only the one-byte field, and new ones put a placeholder in it.
+        number = max(code["builtin_code"], code["deprecated_builtin_code"])
+        op = tflite.SCHEMA.enums["BuiltinOperator"].get(number, f"BUILTIN_{number}")
+        custom_options = self.inline_or_appended(
+            table["custom_options"],
+            table["large_custom_options_offset"],
+            table["large_custom_options_size"],
+        )
+        return ir.Node(
+            op=f"CUSTOM:{code['custom_code']}" if op == "CUSTOM" else op,
+            inputs=tuple(None if i == -1 else i for i in _numbers(table["inputs"])),
+            outputs=_numbers(table["outputs"]),
+            options=_options(op, table),
+            intermediates=_numbers(table["intermediates"]),
+            custom_options=custom_options.tobytes(),
+            version=code["version"],
+            index=index,
+        )
+
+    def tensor(self, table: Table) -> ir.Tensor:
+        stored, signature = _numbers(table["shape"]), _numbers(table["shape_signature"])
+        if len(signature) != len(stored):
+            signature = stored
+        tensor = ir.Tensor(
+            name=table["name"] or "",
+            type=str(table["type"]).lower(),
+            shape=tuple(1 if size < 0 else size for size in stored),
+            free_axes=tuple(i for i, size in enumerate(stored) if min(size, signature[i]) < 0),
+            has_rank=table["has_rank"],
+            sparsity=table["sparsity"] and _sparsity(table["sparsity"]),
+            is_variable=table["is_variable"],
+        )
+        if table["quantization"]:
+            tensor = _with_quantization(tensor, table["quantization"])
+        if table["external_buffer"]:
+            raw = self.external_buffer(table["external_buffer"])
+        else:
+            raw = self.buffer(table["buffer"])
+        return replace(tensor, data=buffers.from_bytes(raw, tensor)) if raw.size else tensor
+
+    def buffer(self, index: int) -> NDArray[np.uint8]:
+        if index == 0:
+            return np.empty(0, np.uint8)
+        table = _entry(self.root["buffers"], index, "buffer")
+        return self.inline_or_appended(table["data"], table["offset"], table["size"])
+
+    def inline_or_appended(
+        self, inline: NDArray[np.uint8] | None, offset: int, size: int
+    ) -> NDArray[np.uint8]:
+        """Files over 2 GB keep their bytes after the flatbuffer. Offset 1 is a placeholder."""
+        if offset > 1 and (inline is None or not inline.size):
+            return np.frombuffer(flatbuffer.span(self.data, offset, size), np.uint8)
+        return np.empty(0, np.uint8) if inline is None else inline
+
+    def external_buffer(self, identifier: int) -> NDArray[np.uint8]:
+        entries = (e for e in self.root["external_buffers"] or () if e["id"] == identifier)
+        if (entry := next(entries, None)) is None:
+            raise FormatError(f"it is corrupt: it does not list external buffer {identifier}.")
+        name = _entry(self.root["external_buffer_groups"], entry["group"], "buffer group")["name"]
+        if entry["packing"]:
+            raise UnsupportedError(f"its weights in {name!r} use the packing {entry['packing']!r}.")
+        if self.folder is None:
+            raise FormatError(f"its weights lie in {name!r}, so load it by path, not from bytes.")
+        path = (self.folder / (name or "").replace("\0", "")).resolve()
+        if not path.is_relative_to(self.folder.resolve()) or not path.is_file():
+            raise FormatError(f"it needs the weights file {name!r} inside its own folder.")
+        if entry["offset"] + entry["length"] > path.stat().st_size:
+            raise FormatError(f"its weights file {name!r} is truncated. Download it again.")
+        raw = np.fromfile(path, np.uint8, count=entry["length"], offset=entry["offset"])
+        raw.flags.writeable = False
+        return raw
+
+
+def _options(op: str, operator: Table) -> dict[str, Any]:
+    if (place := tflite.options_table(op)) is None:
+        return {}
+    field, table = place
+    stored_table, options = operator[field] or (None, None)
+    if stored_table != table:  # LiteRT reads another op's table as no table.
+        options = tflite.SCHEMA.defaults(table)
+    return {name: _plain(value) for name, value in options.items()}
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return value.tobytes() if value.dtype == np.uint8 else _numbers(value)
+
+
+def _with_quantization(tensor: ir.Tensor, table: Table) -> ir.Tensor:
+    match table["details"]:
+        case ("BlockwiseQuantization", blocks):
+            zero_points = blocks["zero_points"] if blocks["zero_points"] >= 0 else None
+            quantization = ir.BlockQuantization(
+                blocks["scales"], zero_points, blocks["block_size"], _numbers(blocks["block_shape"])
+            )
+            return replace(tensor, block_quantization=quantization)
+        case (kind, _):
+            return replace(tensor, unknown_feature=f"quantization of the kind {kind}")
+    scale, zero_point = table["scale"], table["zero_point"]
+    if scale is None or not scale.size:
+        return tensor
+    if zero_point is None or not zero_point.size:
+        zero_point = np.zeros(1, np.int64)
+    if zero_point.size not in (1, scale.size):
+        raise FormatError(
+            f"tensor {tensor.name!r} has {scale.size} scales but {zero_point.size} zero points."
+        )
+    # Old depthwise biases give their filter's axis, although they have only one.
+    axis = 0 if len(tensor.shape) == 1 else table["quantized_dimension"]
+    return replace(tensor, quantization=ir.Quantization(scale, zero_point, axis))
+
+
+def _sparsity(table: Table) -> ir.Sparsity:
+    def level(stored: Table) -> ir.SparseLevel:
+        if stored["format"] == "DENSE":
+            return ir.SparseLevel(stored["dense_size"])
+        vectors = (stored["array_segments"], stored["array_indices"])
+        return ir.SparseLevel(stored["dense_size"], *(v and v[1].get("values") for v in vectors))
+
+    levels = tuple(map(level, table["dim_metadata"] or ()))
+    return ir.Sparsity(_numbers(table["traversal_order"]), _numbers(table["block_map"]), levels)
+
+
+def _signature(table: Table, graphs: Sequence[ir.Graph]) -> ir.Signature:
+    graph = _entry(graphs, table["subgraph_index"], "subgraph")
+
+    def names(entries: list[Table] | None) -> dict[str, int]:
+        for entry in entries or ():
+            _entry(graph.tensors, entry["tensor_index"], "tensor")
+        return {entry["name"] or "": entry["tensor_index"] for entry in entries or ()}
+
+    name = table["signature_key"] or ""
+    return ir.Signature(name, graph.index, names(table["inputs"]), names(table["outputs"]))

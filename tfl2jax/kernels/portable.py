@@ -1,0 +1,194 @@
+"""Strategies that are exact by construction on every platform.
+
+XLA:GPU refuses or miscomputes integer convolutions, and its float ones may use FFTs. So integers
+only ever meet in matrix products and elementwise code.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array, namespace
+from tfl2jax.kernels import windows
+from tfl2jax.kernels.windows import Window
+
+Finish = Callable[[Array], Array]
+"""Sums to results. The last axis may hold the channels several times over; see `per_channel`."""
+
+MOST_TAPS = 64
+"""A larger window is not unrolled cell by cell, which would be slow to compile."""
+
+
+class Factor(NamedTuple):
+    """An operand that counts as `values - zero_point`. A filter may have one for each output."""
+
+    values: Array
+    zero_point: Any = 0
+
+    @property
+    def is_float(self) -> bool:
+        return bool(jnp.issubdtype(self.values.dtype, jnp.floating))
+
+    def signed(self) -> "Factor":
+        """The same factor in int8, the one integer type in which products are fast."""
+        if self.values.dtype != np.uint8:
+            return self
+        return Factor((self.values ^ np.uint8(128)).astype(np.int8), self.zero_point - 128)
+
+    def widened(self) -> Array:
+        """The values that count, in the type of the sums. Zero points run along the last axis."""
+        if self.is_float:
+            return self.values
+        return self.values.astype(np.int32) - np.asarray(self.zero_point, np.int32)
+
+
+def per_channel(vector: Any, sums: Array) -> Any:
+    """Repeats a per-channel vector to match sums whose last axis covers several positions."""
+    if not np.ndim(vector) or len(vector) in (1, sums.shape[-1]):
+        return vector
+    return namespace(vector).tile(vector, sums.shape[-1] // len(vector))
+
+
+def add_bias(sums: Array, bias: Array | None) -> Array:
+    return sums if bias is None else sums + per_channel(bias, sums)
+
+
+def _exactly(dtype: Any) -> dict[str, Any]:
+    """Sums in int32, or else floats with all their bits; a GPU would default to TF32."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return {"preferred_element_type": np.int32}
+    return {"precision": lax.Precision.HIGHEST}
+
+
+def dot(x: Array, w: Array) -> Array:
+    """`[..., K]` times `[K, N]`."""
+    return lax.dot_general(x, w, (((x.ndim - 1,), (0,)), ((), ())), **_exactly(x.dtype))
+
+
+def slide(x: Array, w: Array, window: Window, pads: windows.Pads, groups: int = 1) -> Array:
+    """XLA's own convolution, by a filter `[*window, inputs, outputs]`."""
+    spatial = "DHW"[-len(window.size) :]
+    return lax.conv_general_dilated(
+        x,
+        w,
+        window.strides,
+        pads,
+        rhs_dilation=window.dilations,
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        feature_group_count=groups,
+        **_exactly(x.dtype),
+    )
+
+
+def outputs_last(w: Factor) -> Factor:
+    return Factor(namespace(w.values).moveaxis(w.values, 0, -1), w.zero_point)
+
+
+def fold_zero_point(x: Factor, w: Factor, bias: Array | None) -> Array | None:
+    """The bias that makes up for multiplying the codes of `x` as they are. Outputs come last."""
+    if not np.any(x.zero_point):
+        return bias
+    weights = w.values.reshape(-1, w.values.shape[-1])
+    sums = weights.sum(axis=0, dtype=np.int32) - np.asarray(w.zero_point, np.int32) * len(weights)
+    return add_bias(sums * np.int32(-x.zero_point), bias)
+
+
+class Kernels:
+    """A product returns `finish(sums + bias)`. Filters are laid out as in TFLite."""
+
+    def materialize(self, x: Array) -> Array:
+        """Marks a value that should be stored, and not computed again where it is used."""
+        return x
+
+    def matmul(self, x: Factor, w: Factor, bias: Array | None, finish: Finish) -> Array:
+        """`[..., K]` times the transpose of `[N, K]`."""
+        x, w = x.signed(), outputs_last(w.signed())
+        sums = self._product(self.materialize(x.values), w)
+        return finish(add_bias(sums, fold_zero_point(x, w, bias)))
+
+    def convolve(
+        self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
+    ) -> Array:
+        """By a filter `[outputs, *window, inputs / groups]`."""
+        x, w = x.signed(), outputs_last(w.signed())
+        *_, depth, outputs = w.values.shape
+        groups = x.values.shape[-1] // depth
+        if x.is_float:
+            sums = slide(x.values, w.values, window, window.pads(x.values), groups)
+            return finish(add_bias(sums, bias))
+        positions = window.positions(x.values)
+        patches = window.patches(self._padded(x, window.pads(x.values)), positions)
+        flat = Factor(w.values.reshape(-1, outputs), w.zero_point)
+        if groups == 1:
+            sums = self._product(patches, flat)
+        else:
+            sums = _grouped_product(patches, flat, groups, depth)
+        return finish(add_bias(sums, fold_zero_point(x, w, bias)))
+
+    def depthwise(
+        self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
+    ) -> Array:
+        """By a filter `[1, *window, inputs * multiplier]`, as a sum of shifted slices."""
+        outputs, cells = w.values.shape[-1], math.prod(window.size)
+        positions, bias = window.positions(x.values), fold_zero_point(x, w, bias)
+        x = Factor(jnp.repeat(x.values, outputs // x.values.shape[-1], axis=-1), x.zero_point)
+        padded = self._padded(x, window.pads(x.values))
+        rows = w.widened().reshape(cells, outputs)
+        if cells > MOST_TAPS:
+            patches = window.patches(padded, positions).astype(rows.dtype)
+            products = patches.reshape(*patches.shape[:-1], cells, outputs) * rows
+            return finish(add_bias(products.sum(axis=-2, dtype=rows.dtype), bias))
+        taps = window.taps(padded, positions)
+        products = (tap.astype(rows.dtype) * row for tap, row in zip(taps, rows, strict=True))
+        return finish(add_bias(functools.reduce(operator.add, products), bias))
+
+    def pool(
+        self, x: Array, window: Window, combine: Callable[[Array, Array], Array], identity: Any
+    ) -> Array:
+        """Combines each window's cells, in the type of `identity`, one axis after another."""
+        positions, pads = window.positions(x), window.pads(x)
+        if window.size == x.shape[1:-1] and set(positions) == {1}:
+            axes = tuple(range(1, x.ndim - 1))
+            cells = self.materialize(x).astype(identity.dtype)
+            return jnp.expand_dims(lax.reduce(cells, identity, combine, axes), axes)
+        if sum(window.size) > MOST_TAPS:
+            size, strides = (1, *window.size, 1), (1, *window.strides, 1)
+            cells, pads = x.astype(identity.dtype), ((0, 0), *pads, (0, 0))
+            return lax.reduce_window(cells, identity, combine, size, strides, pads)
+        x = self._padded(Factor(x, identity), pads).astype(identity.dtype)
+        for axis, count in enumerate(positions):
+            x = functools.reduce(combine, window.along(x, axis, count))
+        return x
+
+    def _padded(self, x: Factor, pads: windows.Pads) -> Array:
+        stored = self.materialize(x.values)
+        padded = windows.pad(stored, pads, x.zero_point)
+        return stored if padded is stored else self.materialize(padded)
+
+    def _product(
+        self, x: Array, w: Factor, contract: Callable[[Array, Array], Array] = dot
+    ) -> Array:
+        if not np.any(w.zero_point):
+            return contract(x, w.values)
+        # The zero point's term needs the sum of each patch, which a column of ones provides.
+        xp = namespace(w.values)
+        sums = contract(x, xp.concatenate([w.values, xp.ones_like(w.values[..., :1])], axis=-1))
+        zero_point = np.asarray(w.zero_point, np.int32)
+        return sums[..., :-1] - sums[..., -1:] * per_channel(zero_point, w.values)
+
+
+def _grouped_product(patches: Array, w: Factor, groups: int, depth: int) -> Array:
+    lead, (inner, outputs) = patches.shape[:-1], w.values.shape
+    x = jnp.swapaxes(patches.reshape(*lead, inner // depth, groups, depth), -2, -3)
+    x = x.reshape(*lead, groups, inner)
+    blocks = w.values.reshape(inner, groups, outputs // groups)
+    sums = jnp.einsum("...gk,kgo->...go", x, blocks, preferred_element_type=np.int32)
+    zero_point = np.broadcast_to(np.asarray(w.zero_point, np.int32), outputs).reshape(groups, -1)
+    sums = sums - x.sum(axis=-1, keepdims=True, dtype=np.int32) * zero_point
+    return sums.reshape(*lead, outputs)

@@ -1,0 +1,1 @@
+"""The public API: loading, calling and batching a model."""

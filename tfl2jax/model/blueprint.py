@@ -1,0 +1,90 @@
+"""A model file without its weights, which all the models that come from one `load` share."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfl2jax.errors import OptionError, suggestion
+from tfl2jax.ir import Module, TensorId
+from tfl2jax.model.keys import tensor_keys
+from tfl2jax.model.programs import Compiler
+from tfl2jax.passes import params, real
+from tfl2jax.quant import PROFILES, Profile
+
+_REAL_FORMS = ("float",)
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    name: str
+    arithmetic: str
+    stored: Module
+    computed: Module
+    """What runs: the stored module, or its differentiable form."""
+    params: Mapping[TensorId, tuple[tuple[int, ...], np.dtype[Any]]]
+    """Each leaf's tensor, shape and type, in order."""
+
+    @property
+    def profile(self) -> Profile:
+        return PROFILES["reference" if self.arithmetic in _REAL_FORMS else self.arithmetic]
+
+    @functools.cached_property
+    def keys(self) -> dict[TensorId, str]:
+        return tensor_keys(self.stored)
+
+    @functools.cached_property
+    def ids(self) -> dict[str, TensorId]:
+        return {key: at for at, key in self.keys.items()}
+
+    @functools.cached_property
+    def compiler(self) -> Compiler:
+        return Compiler()
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for part in _parts((self.arithmetic, self.stored.graphs, self.stored.signatures)):
+            digest.update(part)
+        return digest.digest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Blueprint, (self.name, self.arithmetic, self.stored, self.computed, self.params)
+
+
+def split(name: str, module: Module, arithmetic: str) -> tuple[Blueprint, list[NDArray[Any]]]:
+    """A module's blueprint, and its weights."""
+    known = [*PROFILES, *_REAL_FORMS]
+    chosen = str(arithmetic).strip().lower()
+    if chosen not in known:
+        raise OptionError(f"There is no arithmetic {arithmetic!r}. {suggestion(chosen, known)}")
+    computed = module
+    if chosen in _REAL_FORMS:
+        computed = replace(module, graphs=tuple(map(real.to_real, module.graphs)))
+    weights = params.find_params(computed)
+    stored = params.without_params(module, weights)
+    computed = stored if computed is module else params.without_params(computed, weights)
+    layout = {at: (value.shape, value.dtype) for at, value in weights.items()}
+    return Blueprint(name, chosen, stored, computed, layout), list(weights.values())
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    """A canonical spelling of nested values. Pickle's depends on which of them are one object."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = tuple(value.items())
+    if isinstance(value, tuple):
+        yield b"("
+        for item in value:
+            yield from _parts(item)
+        yield b")"
+    elif isinstance(value, np.ndarray):
+        yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    else:
+        yield f"{value!r},".encode()

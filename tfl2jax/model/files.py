@@ -1,0 +1,37 @@
+"""Opens what the caller names as a model."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfl2jax import formats
+from tfl2jax.errors import FormatError, InputError, UnsupportedError
+from tfl2jax.ir import Module
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+def read_source(source: Source) -> tuple[str, Module]:
+    """What to call the model in messages, and its contents, which no longer depend on the file."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        name, data, folder = "the model", bytes(source), None
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        name, folder = repr(str(path)), path.parent
+        if path.is_dir():
+            raise FormatError(f"Cannot load {name}: it is a folder. Name the model file inside it.")
+        data = path.read_bytes()
+    else:
+        raise InputError(f"A model is a path or the file's bytes, not {type(source).__name__}.")
+    with blaming(name):
+        return name, formats.read(data, folder)
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Puts the file's name in front of what the lower layers find wrong with it."""
+    try:
+        yield
+    except (FormatError, UnsupportedError) as error:
+        raise type(error)(f"Cannot load {name}: {error}") from None

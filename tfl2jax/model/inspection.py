@@ -1,0 +1,80 @@
+"""Describes a model file without running it."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tfl2jax.ir import TensorId
+from tfl2jax.model import files
+from tfl2jax.model.keys import tensor_keys
+from tfl2jax.model.specs import TensorSpec, TensorSpecs, stored_spec
+from tfl2jax.passes import support
+from tfl2jax.quant import PROFILES
+
+
+@dataclass(frozen=True)
+class SignatureSpec:
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+
+
+@dataclass(frozen=True, repr=False)
+class Description:
+    """What a file holds. Shapes are the stored ones."""
+
+    name: str
+    description: str
+    inputs: tuple[TensorSpec, ...]
+    """Those of the first subgraph, like `outputs`."""
+    outputs: tuple[TensorSpec, ...]
+    tensors: Mapping[str, TensorSpec]
+    signatures: Mapping[str, SignatureSpec]
+    ops: Mapping[str, int]
+    """How often each op occurs, over all subgraphs."""
+    unsupported: Mapping[str, str]
+    """The ops for which `load` would refuse the file, and why."""
+    metadata: Mapping[str, bytes] = field(default_factory=dict)
+    associated_files: Mapping[str, bytes] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        sections = {
+            "inputs": list(map(str, self.inputs)),
+            "outputs": list(map(str, self.outputs)),
+            "signatures": list(map(repr, self.signatures)),
+            "ops": [f"{repr(op)[1:-1]}: {count}" for op, count in self.ops.items()],
+            "unsupported": [f"{repr(op)[1:-1]}: {why}" for op, why in self.unsupported.items()],
+        }
+        parts = ("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
+        return "\n".join([f"{self.name}, with {len(self.tensors)} tensors", *parts])
+
+
+def inspect(source: files.Source) -> Description:
+    """Describes a model file, also one that `load` refuses. Nothing is compiled."""
+    name, module = files.read_source(source)
+    keys = tensor_keys(module)
+
+    def spec(graph: int, index: int) -> TensorSpec:
+        return stored_spec(module, TensorId(graph, index), keys[TensorId(graph, index)])
+
+    def named(graph: int, tensors: Mapping[str, int]) -> dict[str, TensorSpec]:
+        return {alias: spec(graph, index) for alias, index in tensors.items()}
+
+    problems = support.problems(module.graphs, PROFILES["reference"])
+    return Description(
+        name,
+        module.description,
+        inputs=tuple(map(functools.partial(spec, 0), module.graphs[0].inputs)),
+        outputs=tuple(map(functools.partial(spec, 0), module.graphs[0].outputs)),
+        tensors=TensorSpecs({key: at for at, key in keys.items()}, lambda at: spec(*at)),
+        signatures={
+            entry.name: SignatureSpec(
+                named(entry.graph, entry.inputs), named(entry.graph, entry.outputs)
+            )
+            for entry in module.signatures
+        },
+        ops=dict(Counter(node.op for graph in module.graphs for node in graph.nodes).most_common()),
+        unsupported={problem.op: problem.reason for problem in problems},
+        metadata=module.metadata,
+        associated_files=module.associated_files,
+    )

@@ -1,0 +1,237 @@
+"""The model that `load` returns."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import numpy as np
+
+from tfl2jax.arrays import Array, is_traced
+from tfl2jax.errors import InputError, listing
+from tfl2jax.ir import frozen
+from tfl2jax.model import arguments, prediction
+from tfl2jax.model.datasets import Samples
+from tfl2jax.model.keys import look_up
+from tfl2jax.model.plan import OutputNames, Plan, find_outputs
+from tfl2jax.model.runner import Runner
+from tfl2jax.model.specs import TensorSpec, TensorSpecs
+from tfl2jax.model.static import Input, Static
+from tfl2jax.ops.control_flow import State
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Model:
+    """A model file as a jitted JAX function: an immutable pytree whose leaves are its `params`."""
+
+    _plan: Plan
+    _leaves: tuple[Any, ...]
+
+    def __init__(self, plan: Plan, leaves: Iterable[Any]):
+        vars(self).update(_plan=plan, _leaves=tuple(leaves))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"A model is immutable, so {name!r} cannot be set. See Model.replace.")
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Plan]:
+        return self._leaves, self._plan
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Plan]:
+        return [(jax.tree_util.DictKey(key), x) for key, x in self.params.items()], self._plan
+
+    @classmethod
+    def tree_unflatten(cls, plan: Plan, leaves: Iterable[Any]) -> "Model":
+        return cls(plan, map(_unchanging, leaves))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model.tree_unflatten, (self._plan, self._leaves)
+
+    def __repr__(self) -> str:
+        def lines(specs: Sequence[TensorSpec]) -> str:
+            more = f"\n    and {len(specs) - 8} more" * (len(specs) > 8)
+            return "".join(f"\n    {spec}" for spec in specs[:8]) + more
+
+        plan = self._plan
+        return (
+            f"<tfl2jax.Model of {plan.blueprint.name}: {len(plan.graph.nodes)} ops, "
+            f"{plan.blueprint.arithmetic} arithmetic, on {self.backend}"
+            f"\n  inputs:{lines(self.inputs)}\n  outputs:{lines(self.outputs)}>"
+        )
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._plan.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._plan.outputs
+
+    @property
+    def tensors(self) -> Mapping[str, TensorSpec]:
+        """Every tensor in the file, by key."""
+        return TensorSpecs(self._plan.blueprint.ids, self._plan.spec)
+
+    @property
+    def metadata(self) -> Mapping[str, bytes]:
+        return MappingProxyType(self._plan.blueprint.stored.metadata)
+
+    @property
+    def associated_files(self) -> Mapping[str, bytes]:
+        """The files, such as label lists, that are appended to the model."""
+        return MappingProxyType(self._plan.blueprint.stored.associated_files)
+
+    @property
+    def backend(self) -> str:
+        return self._plan.settings.backend.id
+
+    @property
+    def device(self) -> Any:
+        return self._plan.settings.backend.device
+
+    @property
+    def stateful(self) -> bool:
+        return self._plan.stateful
+
+    @property
+    def signatures(self) -> tuple[str, ...]:
+        return tuple(signature.name for signature in self._plan.blueprint.stored.signatures)
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """The weights, by key."""
+        blueprint = self._plan.blueprint
+        return dict(
+            zip(map(blueprint.keys.__getitem__, blueprint.params), self._leaves, strict=True)
+        )
+
+    def replace(self, *, params: Mapping[str, Any]) -> "Model":
+        """A model with some or all of its weights changed."""
+        places = {key: place for place, key in enumerate(self.params)}
+        leaves = list(self._leaves)
+        for key, value in params.items():
+            value = value if isinstance(value, jax.Array) else np.asarray(value)
+            leaves[look_up(places, key, "param")] = _unchanging(value)
+        return Model(self._plan, map(_unchanging, Runner(self._plan, leaves).leaves))
+
+    def signature(self, name: str) -> "Model":
+        """Another entry point of the same file, which shares this one's weights and state."""
+        return self._sibling(signature=name, outputs=None)
+
+    def select(self, outputs: OutputNames) -> "Model":
+        """A model that returns other tensors, inner ones too, and runs only what they need."""
+        plan = self._plan
+        return self._sibling(outputs=find_outputs(plan.blueprint, plan.settings.signature, outputs))
+
+    def _sibling(self, **changes: Any) -> "Model":
+        settings = replace(self._plan.settings, **changes)
+        return Model(Plan(self._plan.blueprint, settings), self._leaves)
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        return Runner(self._plan, self._leaves)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """One output as an array, or several as a tuple that also answers to their names."""
+        self._refuse_streaming()
+        return self._step({}, inputs, named)[0]
+
+    def init_state(self) -> State:
+        """The state before the first step; empty for a model that has none."""
+        return dict(map(self._placed, self._plan.initial_state(self._runner.leaves).items()))
+
+    def _placed(self, variable: tuple[str, Array]) -> tuple[str, Array]:
+        name, value = variable
+        return name, value if is_traced(value) else self._runner.to_device(value)
+
+    def step(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
+        """One call's outputs, and the state after it."""
+        if not isinstance(state, dict):
+            raise InputError("step takes the state first: model.step(model.init_state(), x).")
+        if not self.stateful:
+            return self._step({}, inputs, named)[0], state
+        return self._step(state, inputs, named)
+
+    def _step(
+        self, state: State, positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Any, State]:
+        plan, runner = self._plan, self._runner
+        inputs: list[Input] = []
+        for place, value in enumerate(arguments.bind(plan, positional, named)):
+            x = None if value is None else arguments.convert(plan, place, value)
+            inputs.append(
+                Static(x) if plan.is_static[place] and x is not None and not is_traced(x) else x
+            )
+        is_mapped = runner.is_mapped(inputs)
+        if is_mapped and self.stateful:
+            raise InputError(
+                "A step runs one stream. For several at once, use jax.vmap(model.step)."
+            )
+        if not runner.can_call_directly((state, inputs)):
+            results, state = runner.transformed(state, inputs, is_mapped)
+        elif is_mapped:
+            results = list(map(runner.to_device, prediction.mapped(runner, inputs)))
+        else:
+            results, state = runner.call(state, inputs)
+        return plan.result(results), state
+
+    def predict(
+        self,
+        /,
+        *arrays: Any,
+        batch_size: int | None = None,
+        progress: bool | None = None,
+        **named: Any,
+    ) -> Any:
+        """Runs a data set, whose samples lie along axis 0, and returns NumPy arrays.
+
+        An array, memory map or list holds samples; any other iterable yields batches. By default a
+        progress bar appears once the run has taken a few seconds.
+        """
+        results, total = self._predict(arrays, named, batch_size, progress)
+        joined = prediction.concatenate(self._plan, results, total)
+        return self._plan.result(joined or prediction.of_no_samples(self._runner, arrays, named))
+
+    def predict_iter(
+        self,
+        /,
+        *arrays: Any,
+        batch_size: int | None = None,
+        progress: bool | None = None,
+        **named: Any,
+    ) -> Iterator[Any]:
+        """Like `predict`, but yields the results batch by batch, in order."""
+        return map(self._plan.result, self._predict(arrays, named, batch_size, progress)[0])
+
+    def _predict(
+        self,
+        arrays: Sequence[Any],
+        named: Mapping[str, Any],
+        batch_size: int | None,
+        progress: bool | None,
+    ) -> tuple[Iterator[prediction.Arrays], int | None]:
+        self._refuse_streaming()
+        batches, total = prediction.batches(self._runner, arrays, named, batch_size)
+        return prediction.with_progress(
+            prediction.run(self._runner, batches), total, progress
+        ), total
+
+    def _refuse_streaming(self) -> None:
+        if self.stateful:
+            raise InputError(
+                "This model keeps state from one call to the next. Start with state = "
+                "model.init_state(), and call outputs, state = model.step(state, *inputs)."
+            )
+
+
+def _unchanging(leaf: Any) -> Any:
+    """A copy of an array that its owner could still write to, which would leave caches stale."""
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    owner = leaf
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    memory = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
+    is_safe = not owner.flags.writeable and isinstance(memory, bytes | None)
+    return leaf if is_safe else frozen(leaf)

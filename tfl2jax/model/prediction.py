@@ -1,0 +1,167 @@
+"""Runs many independent calls, on all cores, with a bounded amount of work in flight."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from tfl2jax.errors import InputError
+from tfl2jax.model import arguments, batching
+from tfl2jax.model.datasets import Batch, Samples, holds_samples, ragged, stream
+from tfl2jax.model.plan import Plan
+from tfl2jax.model.programs import Loop
+from tfl2jax.model.runner import Runner, narrowed
+from tfl2jax.model.static import Input, Static
+
+Arrays = list[NDArray[Any]]
+
+_QUIET_SECONDS = 3
+
+
+def batches(
+    runner: Runner, positional: Sequence[Any], named: Mapping[str, Any], batch_size: int | None
+) -> tuple[Iterator[Batch], int | None]:
+    """The caller's data in batches, and the number of samples if it is known."""
+    plan = runner.plan
+    if runner.has_traced_leaves:
+        raise InputError("predict runs on the host. Under jit, vmap or grad, call the model.")
+    if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
+        raise InputError(f"batch_size must be a positive integer or None, not {batch_size!r}.")
+    if all(map(holds_samples, (*positional, *named.values()))):
+        samples = Samples(plan, arguments.bind(plan, positional, named))
+        return _batches_of(runner, samples, batch_size), samples.count
+    return (
+        _slice(batch, start, start + (batch_size or _count(batch)))
+        for batch in stream(plan, positional, named)
+        for start in range(0, _count(batch), batch_size or _count(batch) or 1)
+    ), None
+
+
+def _batches_of(runner: Runner, samples: Samples, batch_size: int | None) -> Iterator[Batch]:
+    if batch_size is None and samples.count:
+        first = _sample(runner.plan, samples.read(0, 1))
+        batch_size = runner.loop(first).capacity * runner.workers
+    for start in range(0, samples.count, batch_size or 1):
+        yield samples.read(start, start + (batch_size or 1))
+
+
+def mapped(runner: Runner, inputs: Sequence[Input]) -> Arrays:
+    """The outputs of a direct call whose inputs lead with a batch."""
+    count = len(jax.tree.leaves(inputs)[0])
+    batch: Batch = [
+        np.broadcast_to(x.value, (count, *x.shape)) if isinstance(x, Static) else x
+        for x in jax.tree.map(lambda x: np.asarray(x)[:, None], list(inputs))
+    ]
+    (outputs,) = run(runner, [batch])
+    return outputs
+
+
+def of_no_samples(runner: Runner, positional: Sequence[Any], named: Mapping[str, Any]) -> Arrays:
+    """Empty outputs, of the right shapes and types."""
+    plan = runner.plan
+    if not all(map(holds_samples, (*positional, *named.values()))):
+        positional, named = [None if optional else [] for optional in plan.is_optional], {}
+    (outputs,) = run(runner, [Samples(plan, arguments.bind(plan, positional, named)).read(0, 0)])
+    return outputs
+
+
+def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[Arrays]:
+    """The outputs for each batch, in order."""
+    pool = ThreadPoolExecutor(runner.workers, thread_name_prefix="tfl2jax")
+    in_flight: deque[list[Future[Arrays]]] = deque()
+
+    def oldest() -> Arrays:
+        outputs = concatenate(runner.plan, [job.result() for job in in_flight.popleft()])
+        return [np.asarray(narrowed(runner.plan, *output)) for output in enumerate(outputs)]
+
+    try:
+        for batch in batches:
+            in_flight.append([pool.submit(_compute, runner, *job) for job in _jobs(runner, batch)])
+            while in_flight and sum(map(len, in_flight)) - len(in_flight[0]) >= runner.workers:
+                yield oldest()
+        while in_flight:
+            yield oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def with_progress(
+    results: Iterator[Arrays], total: int | None, show: bool | None
+) -> Iterator[Arrays]:
+    delay = _QUIET_SECONDS if show is None else 0
+    with tqdm(total=total, unit=" samples", delay=delay, disable=show is False) as bar:
+        for outputs in results:
+            bar.update(len(outputs[0]))
+            yield outputs
+
+
+def concatenate(plan: Plan, parts: Iterable[Arrays], total: int | None = None) -> Arrays:
+    """Joins results. With their `total` known, each can be dropped as soon as it is copied."""
+    if total is None:
+        parts = list(parts)
+        total = sum(len(part[0]) for part in parts)
+    joined: Arrays = []
+    start = 0
+    for part in parts:
+        joined = joined or [np.empty((total, *x.shape[1:]), x.dtype) for x in part]
+        for place, (whole, x) in enumerate(zip(joined, part, strict=True)):
+            if x.shape[1:] != whole.shape[1:]:
+                what = f"the output {plan.outputs[place].key!r}"
+                raise ragged(what, start, x.shape[1:], whole.shape[1:])
+            whole[start : start + len(x)] = x
+        start += len(part[0])
+    return joined
+
+
+def _sample(plan: Plan, batch: Batch) -> list[Input]:
+    """What a program needs to know of the calls in a batch, from the first."""
+    return [
+        x
+        if x is None
+        else Static(x[0])
+        if is_static and len(x)
+        else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+        for x, is_static in zip(batch, plan.is_static, strict=True)
+    ]
+
+
+def _jobs(runner: Runner, batch: Batch) -> Iterator[tuple[Loop, list[Input], Batch]]:
+    """Cuts a batch into equal shares that each fit one call of a program."""
+    for stretch in _with_equal_statics(runner.plan, batch):
+        sample, count = _sample(runner.plan, stretch), _count(stretch)
+        loop = runner.loop(sample)
+        tiles_each = -(-count // (loop.tile * runner.workers))
+        size = min(max(tiles_each, 1) * loop.tile, loop.capacity)
+        for start in range(0, max(count, 1), size):
+            yield loop, sample, _slice(stretch, start, start + size)
+
+
+def _with_equal_statics(plan: Plan, batch: Batch) -> Iterator[Batch]:
+    changes = set()
+    for x in itertools.compress(batch, plan.is_static):
+        if x is not None:
+            changes.update(1 + np.flatnonzero((x[1:] != x[:-1]).any(tuple(range(1, x.ndim)))))
+    for start, stop in itertools.pairwise([0, *sorted(changes), _count(batch)]):
+        yield _slice(batch, start, stop)
+
+
+def _compute(runner: Runner, loop: Loop, sample: Sequence[Input], share: Batch) -> Arrays:
+    inputs = [s if isinstance(s, Static) else x for s, x in zip(sample, share, strict=True)]
+    with jax.enable_x64(runner.plan.needs_64_bits):
+        results, _ = loop(_count(share), {}, inputs)
+    return batching.drop_batch_axes(runner.plan, sample, results)  # type: ignore[return-value]
+
+
+def _count(batch: Batch) -> int:
+    return next(len(x) for x in batch if x is not None)
+
+
+def _slice(batch: Batch, start: int, stop: int) -> Batch:
+    return [None if x is None else x[start:stop] for x in batch]

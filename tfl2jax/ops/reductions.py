@@ -1,0 +1,95 @@
+"""Reductions over some axes."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.lib.array_utils import normalize_axis_index
+
+from tfl2jax.arrays import Array, extremes
+from tfl2jax.ir import Tensor
+from tfl2jax.ops.registry import op
+from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, rounding
+
+
+def resolve_axes(axes: Array, rank: int) -> tuple[int, ...]:
+    """TFLite allows negative and repeated axes, and any axis of a scalar."""
+    listed = axes.ravel().tolist() if rank else ()
+    return tuple(sorted({normalize_axis_index(axis, rank) for axis in listed}))
+
+
+def _count(shape: Sequence[int], axes: Sequence[int]) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def rescales(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
+    if Encoding.of(inputs[0]).same_as(Encoding.of(outputs[0])):
+        return None
+    return "an output whose scale or zero point differs from its input's"
+
+
+@op("SUM", "T, static index -> T", T="float32 int32", method="sum")
+@op("REDUCE_PROD", "T, static index -> T", T="float32 int32", method="prod")
+def accumulate(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
+    return getattr(x, method)(resolve_axes(axes, x.ndim), dtype=x.dtype, keepdims=keep_dims)
+
+
+_ORDERED = "float32 int32 int8 uint8"
+
+
+@op("REDUCE_MAX", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="max")
+@op("REDUCE_MIN", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="min")
+def extremum(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
+    initial = None if x.size else extremes(x.dtype)[method == "min"]
+    return getattr(x, method)(resolve_axes(axes, x.ndim), keepdims=keep_dims, initial=initial)
+
+
+@op("MEAN", "T, static index -> T", T="float32 int32")
+def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
+    resolved = resolve_axes(axes, x.ndim)
+    count = _count(x.shape, resolved)
+    if x.dtype.kind == "f":
+        return x.sum(resolved, keepdims=keep_dims) / count
+    with jax.enable_x64(True):
+        total = jnp.sum(x, resolved, np.int64, keepdims=keep_dims)
+        return lax.div(total, np.int64(max(count, 1))).astype(x.dtype)
+
+
+@op("SUM", "T, static index -> T", T="q8")
+def sum_quantized(x: Quantized, axes: Array, *, keep_dims: bool, to: Output) -> Array:
+    resolved = resolve_axes(axes, len(x.shape))
+    return to.codes(x.steps.sum(resolved, np.int32, keepdims=keep_dims), x.scale)
+
+
+@op("MEAN", "T, static index -> T", T="q8")
+def mean_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
+    resolved = resolve_axes(axes, len(x.shape))
+    count = max(_count(x.shape, resolved), 1)
+    # The division goes into the multiplier, after as long a shift as keeps it in range.
+    mantissa, exponent = map(int, fixed_point.split_multiplier(x.scale / out.scale))
+    shift = min(count.bit_length() - 1, 32, 31 + exponent)
+    multiplier = np.int32((mantissa << shift) // count), np.int32(exponent - shift)
+    total = x.steps.sum(resolved, np.int32, keepdims=keep_dims)
+    return out.codes(rounding.twice_by(total, *multiplier))
+
+
+@op("REDUCE_PROD", "T, static index -> T", T="q8")
+def product_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
+    resolved = resolve_axes(axes, len(x.shape))
+    count = _count(x.shape, resolved)
+    factors = jnp.moveaxis(x.steps, resolved, range(len(resolved)))
+    factors = factors.reshape(count, *factors.shape[len(resolved) :])
+    # Each step takes its share of the output's scale, which keeps the product in 32 bits.
+    root = out.scale ** (1 / count)
+
+    def step(product: Array, factor: Array) -> tuple[Array, None]:
+        with jax.enable_x64(True):
+            wide = product.astype(np.int64) * factor.astype(np.int64)
+            return rounding.by_15_bits(wide, x.scale, root), None
+
+    product, _ = lax.scan(step, factors[0], factors[1:])
+    codes = out.codes(rounding.by_15_bits(product, x.scale, root))
+    return jnp.expand_dims(codes, resolved) if keep_dims else codes

@@ -1,0 +1,72 @@
+"""Finds everything in a graph that no rule computes, so that one error can list it all."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tfl2jax.ir import DTYPES, Graph, Node, Tensor
+from tfl2jax.ops import RULES, find_rule
+from tfl2jax.ops.signatures import kind_of
+from tfl2jax.quant import Profile
+
+
+class Problem(NamedTuple):
+    op: str
+    reason: str
+    where: str
+
+
+def problems(graphs: Iterable[Graph], profile: Profile) -> Iterator[Problem]:
+    for graph in graphs:
+        for node in graph.nodes:
+            if reason := _reason(graph, node, profile):
+                yield Problem(node.op, reason, graph.locate(node))
+
+
+def report(found: Iterable[Problem]) -> str:
+    """One line for each kind of problem."""
+    groups: dict[tuple[str, str], list[Problem]] = {}
+    for problem in found:
+        groups.setdefault((problem.op, problem.reason), []).append(problem)
+    return "\n".join(
+        f"  - {first.where}{f' and {len(more)} more' if more else ''}: {first.reason}"
+        for first, *more in groups.values()
+    )
+
+
+def _reason(graph: Graph, node: Node, profile: Profile) -> str | None:
+    if node.op not in RULES:
+        return "a custom op" if node.op.startswith("CUSTOM:") else "this op is not implemented"
+    inputs, outputs = graph.tensors_of(node)
+    for tensor in filter(None, (*inputs, *outputs)):
+        if feature := tensor_feature(tensor):
+            return f"tensor {tensor.name!r} {feature}"
+    types = f"({', '.join(map(_describe, inputs))}) -> ({', '.join(map(_describe, outputs))})"
+    if (rule := find_rule(graph, node)) is None:
+        return f"it is not implemented for {types}"
+    if objection := rule.objection(graph, node):
+        return f"it has {objection}"
+    computed_on = [t for t in filter(None, (*inputs, *outputs)) if t.is_quantized]
+    if computed_on and not rule.raw and not profile.models(node.op, kind_of(computed_on[0])):
+        return f"its {profile.name!r} arithmetic is not modelled for {types}"
+    return None
+
+
+def tensor_feature(tensor: Tensor) -> str | None:
+    if tensor.type not in DTYPES and tensor.type != "resource":
+        return f"has the type {tensor.type}, which JAX does not have"
+    if tensor.unknown_feature:
+        return f"has {tensor.unknown_feature}"
+    if tensor.sparsity:
+        return "is sparse"
+    if tensor.block_quantization:
+        return "is quantized in blocks"
+    return "is a variable tensor" if tensor.is_variable else None
+
+
+def _describe(tensor: Tensor | None) -> str:
+    if tensor is None:
+        return "none"
+    if not tensor.is_quantized or tensor.quantization is None:
+        return tensor.type
+    axis = tensor.quantization.axis
+    return f"quantized {tensor.type}" + ("" if axis is None else f" along axis {axis}")

@@ -1,0 +1,31 @@
+"""What a graph does with 64-bit values, which JAX narrows silently unless it is told otherwise."""
+
+import numpy as np
+
+from tfl2jax.ir import Graph
+from tfl2jax.ops import find_rule
+from tfl2jax.passes.statics import static_tensors
+
+_WIDE_TYPES = ("int64", "uint64", "float64", "complex128")
+
+
+def needs_64_bits(graph: Graph) -> bool:
+    """Whether any 64-bit tensor has to pass through JAX. Static ones stay in NumPy."""
+    values = {*graph.inputs, *(index for node in graph.nodes for index in node.outputs)}
+    values = values - static_tensors(graph) | set(graph.outputs)
+    return any(graph.tensors[index].type in _WIDE_TYPES for index in values)
+
+
+def fits_32_bits(graph: Graph) -> set[int]:
+    """The tensors that hold only 32-bit values, provided that the inputs do."""
+    fitting = set(graph.inputs)
+    for index, tensor in enumerate(graph.tensors):
+        if tensor.type not in ("int64", "uint64") or (
+            tensor.data is not None and np.all(tensor.data == tensor.data.astype(np.int32))
+        ):
+            fitting.add(index)
+    for node in graph.nodes:
+        rule = find_rule(graph, node)
+        if rule and rule.raw and "state" not in rule.keywords and fitting >= set(node.operands):
+            fitting.update(node.outputs)
+    return fitting

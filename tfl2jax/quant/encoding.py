@@ -1,0 +1,135 @@
+"""How a tensor's integer codes stand for real values."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array, namespace
+from tfl2jax.ir import Tensor, code_range
+from tfl2jax.quant.fixed_point import INT32_MIN, round_away
+
+
+class Activation(NamedTuple):
+    """A member of the ReLU family, as the real bounds to which it clamps."""
+
+    low: float | None = None
+    high: float | None = None
+
+    def __call__(self, x: Array) -> Array:
+        xp = namespace(x)
+        x = x if self.low is None else xp.maximum(x, x.dtype.type(self.low))
+        return x if self.high is None else xp.minimum(x, x.dtype.type(self.high))
+
+
+ACTIVATIONS = {
+    "NONE": Activation(),
+    "RELU": Activation(0, None),
+    "RELU6": Activation(0, 6),
+    "RELU_N1_TO_1": Activation(-1, 1),
+    "RELU_0_TO_1": Activation(0, 1),
+}
+LINEAR = ACTIVATIONS["NONE"]
+
+
+def true_divide(x: Array, divisor: Array | float) -> Array:
+    """XLA multiplies by the reciprocal of a constant or broadcast divisor, which rounds twice."""
+    xp = namespace(x)
+    divisor = xp.broadcast_to(xp.asarray(divisor, x.dtype), x.shape)
+    return x / (divisor if xp is np else lax.optimization_barrier(divisor))
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """`real = scale * (code - zero_point)`. The defaults describe an unquantized tensor."""
+
+    dtype: np.dtype[Any]
+    scale: Any = 1.0
+    """In float64, because LiteRT widens scales before it combines them. A vector along `axis`."""
+    zero_point: Any = 0
+    axis: int | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Encoding":
+        if not tensor.is_quantized or (stored := tensor.quantization) is None:
+            return cls(tensor.dtype)
+        if stored.axis is None:
+            return cls(tensor.dtype, stored.scale, stored.zero_point)
+        zero_point = stored.zero_point.astype(np.int32) if stored.zero_point.any() else 0
+        return cls(tensor.dtype, stored.scale.astype(np.float64), zero_point, stored.axis)
+
+    def same_as(self, other: "Encoding") -> bool:
+        return bool(np.all(self.scale == other.scale) & np.all(self.zero_point == other.zero_point))
+
+    def limits(self, activation: Activation = LINEAR) -> tuple[int, int]:
+        """The lowest and the highest code that an activation lets through."""
+        lowest, highest = code_range(self.dtype)
+
+        def code(bound: float) -> int:
+            steps = float(round_away(np.float32(bound) / np.float32(self.scale)))
+            return int(np.clip(self.zero_point + steps, lowest, highest))
+
+        low, high = activation
+        return lowest if low is None else code(low), highest if high is None else code(high)
+
+    def codes(self, steps: Array, activation: Activation = LINEAR) -> Array:
+        """Codes from int32 multiples of the scale, saturating."""
+        zero_point = self._along(self.zero_point, steps, np.int32)
+        return (steps + zero_point).clip(*self.limits(activation)).astype(self.dtype)
+
+    def steps(self, codes: Array) -> Array:
+        """The int32 multiples of the scale that codes stand for."""
+        return codes.astype(np.int32) - self._along(self.zero_point, codes, np.int32)
+
+    def dequantize(self, codes: Array) -> Array:
+        steps = codes if self.dtype == np.int64 else self.steps(codes)
+        return steps.astype(np.float32) * self._along(self.scale, codes, np.float32)
+
+    def quantize(self, real: Array, *, saturate: bool) -> Array:
+        """With ties away from zero. Without `saturate`, what int32 cannot hold casts as on x86."""
+        xp = namespace(real)
+        steps = round_away(true_divide(real, self._along(self.scale, real, np.float32)))
+        if saturate:
+            return self.codes(xp.nan_to_num(steps).clip(-(2.0**30), 2.0**30).astype(np.int32))
+        return self.codes(xp.where(abs(steps) < 2.0**31, steps, float(INT32_MIN)).astype(np.int32))
+
+    def _along(self, values: Any, like: Array, dtype: Any) -> Array:
+        values = np.asarray(values, dtype)
+        if self.axis is None or not values.ndim:
+            return values[()]
+        return values.reshape(-1, *[1] * (like.ndim - 1 - self.axis))
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A quantized operand, as a rule receives it."""
+
+    codes: Array
+    encoding: Encoding
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    @property
+    def scale(self) -> Any:
+        return self.encoding.scale
+
+    @property
+    def zero_point(self) -> Any:
+        return self.encoding.zero_point
+
+    @property
+    def steps(self) -> Array:
+        return self.encoding.steps(self.codes)
+
+    @property
+    def real(self) -> Array:
+        return self.encoding.dequantize(self.codes)
+
+    @property
+    def limit(self) -> int:
+        """No `abs(steps)` is larger."""
+        lowest, highest = self.encoding.limits()
+        return int(np.max(np.maximum(highest - self.zero_point, self.zero_point - lowest)))

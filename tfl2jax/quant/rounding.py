@@ -1,0 +1,80 @@
+"""The ways in which runtimes rescale an integer: `x * scale / out_scale`, rounded to int32.
+
+Scales are host values: a number, or one for each entry of the last axis of `x`.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tfl2jax.arrays import Array, namespace
+from tfl2jax.quant import fixed_point
+from tfl2jax.quant.fixed_point import INT32_MAX, INT32_MIN
+
+UNBOUNDED = 2**31
+
+
+class Promise(NamedTuple):
+    """What the caller knows, which may allow a cheaper formula with the same result."""
+
+    limit: int = UNBOUNDED
+    """No `abs(x)` is larger."""
+    rectified: bool = False
+    """Negative results will be clamped to zero."""
+
+
+NO_PROMISE = Promise()
+
+
+class Rounding(Protocol):
+    def __call__(
+        self, x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
+    ) -> Array: ...
+
+
+def twice(
+    x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
+) -> Array:
+    """A Q0.31 product with ties up, then a shift with ties away from zero."""
+    return twice_by(x, *fixed_point.split_multiplier(np.divide(scale, out_scale)), promise)
+
+
+def twice_by(x: Array, mantissa: Array, exponent: Array, promise: Promise = NO_PROMISE) -> Array:
+    """`twice`, by a multiplier that is already split."""
+    xp = namespace(exponent)
+    left, right = xp.maximum(exponent, 0), xp.maximum(-exponent, 0)
+    if xp is not np or promise.limit << int(left.max()) >= 2**29:
+        return fixed_point.shift_right(fixed_point.multiply(x << left, mantissa), right)
+    # With two spare bits, the high word keeps one bit below the first rounding. Both roundings
+    # then become one sum and one shift, and the low word is not needed.
+    right = np.minimum(right, 30)
+    total = fixed_point.high_word(x << _uniform(left + 2), mantissa) + ((1 << right) | 1)
+    if not promise.rectified and right.any():
+        total = total + ((x >> 31) & _uniform(np.where(right > 0, -2, 0).astype(np.int32)))
+    return total >> (right + 1)
+
+
+def _uniform(channels: Array) -> Array:
+    return channels.flat[0] if (channels == channels.flat[0]).all() else channels
+
+
+def in_float64(
+    x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
+) -> Array:
+    """A float64 product, with ties away from zero. `x` may be int64."""
+    with jax.enable_x64(True):
+        product = fixed_point.round_away(x.astype(np.float64) * np.divide(scale, out_scale))
+        return product.clip(INT32_MIN // 2, INT32_MAX // 2).astype(np.int32)
+
+
+def by_15_bits(
+    x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
+) -> Array:
+    """A multiplier cut to 15 bits, so that `x` may take up to 48, and one rounding with ties up."""
+    mantissa, exponent = fixed_point.split_multiplier(np.divide(scale, out_scale))
+    short = np.minimum((mantissa.astype(np.int64) + 2**15) >> 16, 2**15 - 1)
+    shift = 15 - exponent.astype(np.int64)
+    with jax.enable_x64(True):
+        return ((x.astype(np.int64) * short + (1 << (shift - 1))) >> shift).astype(np.int32)

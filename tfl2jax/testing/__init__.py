@@ -1,0 +1,1 @@
+"""Checks models against LiteRT and TFLite Micro, which only this package imports."""
