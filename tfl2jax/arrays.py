@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = jax.Array | NDArray[Any] | Any
-"""`Any` stands for what a namespace returns; uses are still checked against the other two."""
+Array: TypeAlias = jax.Array | Any
+"""JAX's or NumPy's. Uses are checked against JAX's interface, which NumPy's arrays also have."""
 
 Namespace: TypeAlias = ModuleType
 """`numpy` or `jax.numpy`."""

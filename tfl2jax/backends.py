@@ -10,7 +10,6 @@ import joblib
 
 from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
 
-
 _core_count: Callable[[], int] = functools.cache(joblib.cpu_count)
 
 
@@ -38,10 +37,10 @@ class Backend:
         """With `shares_cores`, each core runs a copy of the program, which should stay on it."""
         if self.platform != "cpu":
             return {}
-        import os, json
-
         options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-        options.update(json.loads(os.environ.get("OPT" + "PS"[not shares_cores], "{}")))
+        if shares_cores:
+            options["xla_cpu_multi_thread_eigen"] = False
+            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         return options
 
 

@@ -87,5 +87,5 @@ def _require_static_operands(
             raise UnsupportedError(
                 f"{graph.locate(node)} takes a shape from the value of "
                 f"{graph.tensors[index].name!r}, which is not known while JAX traces. Pass the "
-                "inputs that decide it as concrete arrays, not as arguments of your own jit or vmap."
+                "inputs that decide it as concrete arrays, not through your own jit or vmap."
             )

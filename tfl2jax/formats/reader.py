@@ -159,7 +159,7 @@ def _options(op: str, operator: Table) -> dict[str, Any]:
     if (place := tflite.options_table(op)) is None:
         return {}
     field, table = place
-    stored_table, options = operator[field] or (None, None)
+    stored_table, options = operator[field] or (None, {})
     if stored_table != table:  # LiteRT reads another op's table as no table.
         options = tflite.SCHEMA.defaults(table)
     return {name: _plain(value) for name, value in options.items()}

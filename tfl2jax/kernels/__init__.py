@@ -3,11 +3,28 @@
 A strategy never changes an integer result.
 """
 
+import numpy as np
+
 from tfl2jax.kernels.cpu import CpuKernels
 from tfl2jax.kernels.portable import Factor, Finish, Kernels, per_channel
 from tfl2jax.kernels.windows import Window
 
-PORTABLE = Kernels()
-TUNED_CPU = CpuKernels()
 
-__all__ = ["PORTABLE", "TUNED_CPU", "Factor", "Finish", "Kernels", "Window", "per_channel"]
+def _has_avx512() -> bool:
+    found = np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
+    return any(name.startswith(("AVX512", "X86_V4")) for name in found)
+
+
+PORTABLE = Kernels()
+TUNED_CPU = CpuKernels(lanes=16 if _has_avx512() else 8)
+
+__all__ = [
+    "PORTABLE",
+    "TUNED_CPU",
+    "CpuKernels",
+    "Factor",
+    "Finish",
+    "Kernels",
+    "Window",
+    "per_channel",
+]

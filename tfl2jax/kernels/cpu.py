@@ -1,5 +1,8 @@
 """Strategies that steer round XLA:CPU's slow paths. docs/performance.md has the measurements."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -9,17 +12,39 @@ from tfl2jax.kernels import portable
 from tfl2jax.kernels.portable import Factor, Finish, Kernels, add_bias, fold_zero_point
 from tfl2jax.kernels.windows import Window
 
-_WIDE_ENOUGH = 32
-"""With fewer output channels, products and loops leave most of a vector register idle."""
-
 _DEEP_ENOUGH = 16
 """With fewer input channels, patches and a matrix product beat XLA's convolution."""
 
+_FEWEST_INT8_OUTPUTS = 32
+"""With fewer output channels, XLA's int8 convolution is ten times slower."""
 
+_BYTES_PER_STEP = 4
+"""An int8 product takes this many terms at a time, and is slow on what is left over."""
+
+
+class Strategy(NamedTuple):
+    fold: int
+    """How many neighbouring pixels to compute at a time, as that many times the channels."""
+    by_patches: bool
+    """Whether to gather patches for a matrix product, instead of using XLA's convolution."""
+
+
+@dataclass(frozen=True)
 class CpuKernels(Kernels):
+    lanes: int
+    """How many 32-bit values a vector register holds."""
+
     def materialize(self, x: Array) -> Array:
         """A computation that is fused into a pad, a slice or a loop's output loses its vectors."""
         return lax.optimization_barrier(x) if is_traced(x) else x
+
+    def depthwise(
+        self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
+    ) -> Array:
+        if x.values.shape[-1] > 1:
+            return super().depthwise(x, w, bias, window, finish)
+        ordinary = Factor(w.values.swapaxes(0, -1), w.zero_point)
+        return self.convolve(x, ordinary, bias, window, finish)
 
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
@@ -29,45 +54,65 @@ class CpuKernels(Kernels):
             return super().convolve(x, w, bias, window, finish)
         x, w = x.signed(), portable.outputs_last(w.signed())
         height, width = window.positions(x.values)
-        fold = _fold_for(window, shape[-1], outputs, width)
-        sums = self._convolve_folded(x, w, window, fold)
+        fold, by_patches = self.strategy(window, shape[-1], outputs, width, x.is_float)
+        compute = self._by_patches if by_patches else self._by_sliding
+        sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
         result = finish(add_bias(sums, fold_zero_point(x, w, bias)))
         if fold == 1:
             return result
-        return self.materialize(result).reshape(
-            shape[0], height, -(-width // fold) * fold, outputs
-        )[:, :, :width]
+        unfolded = shape[0], height, sums.shape[2] * fold, outputs
+        return self.materialize(result).reshape(unfolded)[:, :, :width]
 
-    def _convolve_folded(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
-        """Computes `fold` neighbouring pixels at a time, as that many times the channels."""
-        batch, _, columns, depth = x.values.shape
+    def strategy(
+        self, window: Window, depth: int, outputs: int, width: int, is_float: bool
+    ) -> Strategy:
+        if window.dilations[1] > 1:
+            return Strategy(1, by_patches=False)
+        if window.size == (1, 1):
+            # Folding multiplies by zeros, which only pays where products are very cheap.
+            is_small = depth <= 24 and outputs <= 48 and width % 2 == 0
+            return Strategy(2 if is_small and self.lanes >= 16 else 1, by_patches=True)
+        by_patches = depth < _DEEP_ENOUGH
+        if by_patches:
+            wanted, most = 3 * self.lanes, 4
+        else:
+            wanted, most = 2 * self.lanes if is_float else _FEWEST_INT8_OUTPUTS, 8
+        fold = 1
+        while fold * outputs < wanted and fold < min(most, width):
+            fold *= 2
+        return Strategy(fold, by_patches)
+
+    def _by_patches(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
+        """Views each row as blocks of one stride, so that a patch is a few long runs of bytes."""
         (height, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)
+        (_, span, depth, outputs), columns = w.values.shape, x.values.shape[2]
         steps, stride = -(-width // fold), window.strides[1] * fold
-        w = _fold_filter(w, fold, window.strides[1])
-        window = Window(w.values.shape[:2], (window.strides[0], stride), window.dilations)
-        span = window.spans[1]
-        if (
-            window.size[0] == 1
-            and span <= stride
-            or depth < _DEEP_ENOUGH
-            and span == window.size[1]
-        ):
-            blocks = steps + (span - 1) // stride
-            padded = self._padded(x, (rows, (left, blocks * stride - columns - left)))
-            padded = padded.reshape(*padded.shape[:2], blocks, stride * depth)
-            pieces = [
-                row[:, :, block : block + steps, : min(span - start, stride) * depth]
-                for row in window.along(padded, 0, height)
-                for block, start in enumerate(range(0, span, stride))
-            ]
-            flat = Factor(w.values.reshape(-1, w.values.shape[-1]), w.zero_point)
-            return self._product(jnp.concatenate(pieces, axis=-1), flat)
-        pads = (rows, (left, (steps - 1) * stride + span - columns - left))
+        run, block = span * depth, stride * depth
+        if not x.is_float and window.size != (1, 1):
+            run += -run % _BYTES_PER_STEP
+        blocks = steps + (run - 1) // block
+        padded = self._padded(x, (rows, (left, blocks * stride - columns - left)))
+        padded = padded.reshape(*padded.shape[:2], blocks, block)
+        pieces = [
+            row[:, :, index : index + steps, : min(run - start, block)]
+            for row in window.along(padded, 0, height)
+            for index, start in enumerate(range(0, run, block))
+        ]
+        runs = Factor(w.values.reshape(-1, span * depth, outputs), w.zero_point)
+        filters = _extended(runs, 0, run - span * depth).reshape(-1, outputs)
+        return self._product(jnp.concatenate(pieces, axis=-1), Factor(filters, w.zero_point))
+
+    def _by_sliding(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
+        (_, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)
+        strides = window.strides[0], window.strides[1] * fold
+        folded = Window(w.values.shape[:2], strides, window.dilations)
+        needed = (-(-width // fold) - 1) * strides[1] + folded.spans[1]
+        pads = rows, (left, needed - x.values.shape[2] - left)
         if np.any(x.zero_point):
             values, pads = self._padded(x, pads), ((0, 0), (0, 0))
         else:
             values = self.materialize(x.values)
-        return self._product(values, w, lambda x, w: portable.slide(x, w, window, pads))
+        return portable.with_column_of_ones(lambda w: portable.slide(values, w, folded, pads), w)
 
 
 def _is_plain_image(x: Array) -> bool:
@@ -75,30 +120,16 @@ def _is_plain_image(x: Array) -> bool:
     return x.ndim == 4 and all(isinstance(size, int) for size in x.shape[1:])
 
 
-def _fold_for(window: Window, depth: int, outputs: int, width: int) -> int:
-    if window.dilations[1] > 1:
-        return 1
-    if window.size == (1, 1):
-        return 2 if depth <= 24 and outputs <= 48 and width % 2 == 0 else 1
-    wanted = _WIDE_ENOUGH if depth >= _DEEP_ENOUGH else 2 * _WIDE_ENOUGH
-    fold = 1
-    while fold * outputs < wanted and fold < (8 if depth >= _DEEP_ENOUGH else 4) and fold < width:
-        fold *= 2
-    return fold
-
-
 def _fold_filter(w: Factor, fold: int, stride: int) -> Factor:
     """Sets `fold` copies of a filter side by side, each shifted one stride further."""
-    if fold == 1:
-        return w
-    xp, (rows, _, depth, outputs) = namespace(w.values), w.values.shape
+    copies = [_extended(w, step * stride, (fold - 1 - step) * stride) for step in range(fold)]
+    zero_point = np.tile(w.zero_point, fold) if np.ndim(w.zero_point) else w.zero_point
+    return Factor(namespace(w.values).concatenate(copies, axis=-1), zero_point)
 
-    def nothing(steps: int) -> Array:
-        zero = np.asarray(w.zero_point, w.values.dtype)
-        return np.broadcast_to(zero, (rows, steps * stride, depth, outputs))
 
-    copies = [
-        xp.concatenate([nothing(step), w.values, nothing(fold - 1 - step)], axis=1)
-        for step in range(fold)
-    ]
-    return Factor(xp.concatenate(copies, axis=-1), w.zero_point)
+def _extended(w: Factor, before: int, after: int) -> Array:
+    """A filter's values, with weights of zero on both ends of axis 1."""
+    rows, _, *rest = w.values.shape
+    zero = np.asarray(w.zero_point, w.values.dtype)
+    front, back = (np.broadcast_to(zero, (rows, count, *rest)) for count in (before, after))
+    return namespace(w.values).concatenate([front, w.values, back], axis=1)

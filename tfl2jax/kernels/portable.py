@@ -24,6 +24,12 @@ Finish = Callable[[Array], Array]
 MOST_TAPS = 64
 """A larger window is not unrolled cell by cell, which would be slow to compile."""
 
+_COLUMNS_PER_STEP = 16
+"""A product's last step has room for one more column, unless the columns fill it."""
+
+_SHORT_SUM = 32
+"""XLA computes a longer sum in several passes."""
+
 
 class Factor(NamedTuple):
     """An operand that counts as `values - zero_point`. A filter may have one for each output."""
@@ -171,16 +177,25 @@ class Kernels:
         padded = windows.pad(stored, pads, x.zero_point)
         return stored if padded is stored else self.materialize(padded)
 
-    def _product(
-        self, x: Array, w: Factor, contract: Callable[[Array, Array], Array] = dot
-    ) -> Array:
-        if not np.any(w.zero_point):
-            return contract(x, w.values)
-        # The zero point's term needs the sum of each patch, which a column of ones provides.
-        xp = namespace(w.values)
-        sums = contract(x, xp.concatenate([w.values, xp.ones_like(w.values[..., :1])], axis=-1))
-        zero_point = np.asarray(w.zero_point, np.int32)
-        return sums[..., :-1] - sums[..., -1:] * per_channel(zero_point, w.values)
+    def _product(self, x: Array, w: Factor) -> Array:
+        """`[..., K]` times `[K, N]`."""
+        rows, outputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w.values.shape[-1]
+        is_cheaper_apart = outputs % _COLUMNS_PER_STEP == 0 and x.shape[-1] <= _SHORT_SUM
+        if not (is_cheaper_apart and np.any(w.zero_point)):
+            sums = with_column_of_ones(functools.partial(dot, rows), w)
+        else:
+            totals = rows.sum(axis=-1, keepdims=True, dtype=np.int32)
+            sums = dot(rows, w.values) - totals * np.asarray(w.zero_point, np.int32)
+        return sums.reshape(*x.shape[:-1], outputs)
+
+
+def with_column_of_ones(multiply: Callable[[Array], Array], w: Factor) -> Array:
+    """A filter's zero point needs the sum of each patch, which one more output provides."""
+    if not np.any(w.zero_point):
+        return multiply(w.values)
+    xp = namespace(w.values)
+    sums = multiply(xp.concatenate([w.values, xp.ones_like(w.values[..., :1])], axis=-1))
+    return sums[..., :-1] - sums[..., -1:] * np.asarray(w.zero_point, np.int32)
 
 
 def _grouped_product(patches: Array, w: Factor, groups: int, depth: int) -> Array:

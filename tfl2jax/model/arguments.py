@@ -79,7 +79,11 @@ def _cast(array: Array, spec: TensorSpec, *, is_literal: bool, is_real_edge: boo
     if is_traced(array):
         if given == jax.dtypes.canonicalize_dtype(wanted):
             return array
-        if same_values or both_are(jnp.complexfloating) or (given, wanted) == (np.int32, np.int64):
+        if (
+            same_values
+            or both_are(jnp.complexfloating)
+            or (given.name, wanted.name) == ("int32", "int64")
+        ):
             return array.astype(jax.dtypes.canonicalize_dtype(wanted))
     elif same_values or widens_literal or (wanted.kind == "c" and given.kind in "fc"):
         return np.asarray(array).astype(wanted)
@@ -123,7 +127,7 @@ def _advice(given: np.dtype[Any], spec: TensorSpec, is_real_edge: bool) -> str:
     return f"If you mean these values, convert them with .astype('{spec.dtype}')."
 
 
-def _check_range(values: Array, spec: TensorSpec) -> None:
+def _check_range(values: np.ndarray[Any, Any], spec: TensorSpec) -> None:
     assert spec.real_range and spec.quantization
     (low, high), step = spec.real_range, np.max(spec.quantization.scale)
     # Evenly spaced picks would see one channel only; a prime stride meets them all.

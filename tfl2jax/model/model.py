@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
-from tfl2jax.errors import InputError, listing
+from tfl2jax.errors import InputError
 from tfl2jax.ir import frozen
 from tfl2jax.model import arguments, prediction
-from tfl2jax.model.datasets import Samples
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import OutputNames, Plan, find_outputs
 from tfl2jax.model.runner import Runner

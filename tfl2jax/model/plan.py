@@ -13,7 +13,7 @@ from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
 from tfl2jax.errors import Error, InputError, UnsupportedError
 from tfl2jax.interpret import Interpreter
-from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
+from tfl2jax.ir import Graph, Module, Shape, Signature, Tensor, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.files import blaming
@@ -166,14 +166,12 @@ class Plan:
         computed = [index for node in self.graph.nodes for index in node.outputs]
         stored = [self.graph.tensors[index] for index in self.graph.inputs]
 
+        def like(tensor: Tensor, spec: TensorSpec, factor: int) -> Any:
+            shape = [n * factor if i in tensor.free_axes else n for i, n in enumerate(tensor.shape)]
+            return None if tensor.is_constant else jax.ShapeDtypeStruct(shape, spec.dtype)
+
         def shapes_at(factor: int) -> list[tuple[int, ...]] | None:
-            inputs = [
-                None if tensor.is_constant else jax.ShapeDtypeStruct(
-                    [n * factor if i in tensor.free_axes else n for i, n in enumerate(tensor.shape)],
-                    spec.dtype,
-                )
-                for tensor, spec in zip(stored, self.inputs, strict=True)
-            ]  # fmt: skip
+            inputs = [like(*pair, factor) for pair in zip(stored, self.inputs, strict=True)]
             try:
                 return self.shapes(computed, inputs)
             except Error:  # The shapes depend on an input's value, or the graph pins this size.
@@ -181,7 +179,7 @@ class Plan:
 
         if (plain := shapes_at(1)) is None:
             return {}
-        doubled = any(tensor.free_axes for tensor in stored) and shapes_at(2) or plain
+        doubled = (any(tensor.free_axes for tensor in stored) and shapes_at(2)) or plain
         return {
             index: tuple(a if a == b else None for a, b in zip(one, other, strict=False))
             for index, one, other in zip(computed, plain, doubled, strict=True)
@@ -212,7 +210,7 @@ def find_outputs(
             raise InputError(f"There is no tensor {name}: the indices go up to {len(own) - 1}.")
         return operator.index(name)
 
-    several = isinstance(names, Iterable) and not isinstance(names, str)
-    if not (found := tuple(map(find, names if several else [names]))):  # type: ignore[arg-type,list-item]
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not (found := tuple(map(find, listed))):
         raise InputError("outputs= is empty. Name at least one tensor, or leave it out.")
     return found

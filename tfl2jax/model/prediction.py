@@ -144,7 +144,7 @@ def _jobs(runner: Runner, batch: Batch) -> Iterator[tuple[Loop, list[Input], Bat
 
 
 def _with_equal_statics(plan: Plan, batch: Batch) -> Iterator[Batch]:
-    changes = set()
+    changes: set[int] = set()
     for x in itertools.compress(batch, plan.is_static):
         if x is not None:
             changes.update(1 + np.flatnonzero((x[1:] != x[:-1]).any(tuple(range(1, x.ndim)))))

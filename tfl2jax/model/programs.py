@@ -4,6 +4,7 @@ Kernels pack known weights in NumPy while they are traced. The packed arrays end
 constants, which are lifted out here and put on the device once.
 """
 
+import functools
 import hashlib
 import math
 import threading
@@ -24,12 +25,10 @@ from tfl2jax.backends import Backend
 MOST_PROGRAMS = 32
 """How many input shapes a model remembers."""
 
-import os
-
-_TILE_BYTES = int(os.environ.get("TB", 2**19))
+_TILE_BYTES = 2**19
 """The largest value of a tile should stay in a core's cache."""
 _CHUNK_BYTES = 2**22
-_CHUNK_WORK_BYTES = 2**30
+_CHUNK_WORK_BYTES = 2**34
 _ALIGNMENT = 64
 
 
@@ -65,9 +64,10 @@ class Compiler:
     ) -> Any:
         with jax.default_device(device):
             lowered = jax.jit(function, keep_unused=True).lower(*arguments)
-        key = hashlib.sha256(lowered.as_text().encode()).digest(), device, str(options)
+        digest = hashlib.sha256(lowered.as_text().encode()).digest()
+        key = digest, lowered.in_tree, lowered.out_tree, device, str(options)
         with self._lock:
-            if (key := (*key, lowered.in_tree, lowered.out_tree)) not in self._executables:
+            if key not in self._executables:
                 self._executables[key] = lowered.compile(options)
             return self._executables[key]
 
@@ -129,16 +129,21 @@ class Loop:
             shape = self.capacity // self.tile, self.tile, *value.shape
             return jax.ShapeDtypeStruct(shape, value.dtype)
 
-        def loop(constants: Sequence[Array], count: Array, *arguments: Any) -> Any:
-            def step(index: Array, results: Any) -> Any:
-                tile = jax.tree.map(
-                    lambda x: lax.dynamic_index_in_dim(x, index, 0, False), arguments
-                )
-                new = jax.vmap(lambda tile: trace.replay(constants, *tile), axis_size=self.tile)(
+        def replay_tile(constants: Sequence[Array], tile: Any) -> Any:
+            if self.tile > 1:
+                return jax.vmap(lambda one: trace.replay(constants, *one), axis_size=self.tile)(
                     tile
                 )
-                store = lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, 0)  # noqa: E731
-                return jax.tree.map(store, results, lax.optimization_barrier(new))
+            # XLA turns a product with two leading axes of size 1 into a slow kind.
+            results = trace.replay(constants, *jax.tree.map(lambda x: x[0], tile))
+            return jax.tree.map(lambda x: jnp.expand_dims(x, 0), results)
+
+        def loop(constants: Sequence[Array], count: Array, *arguments: Any) -> Any:
+            def step(index: Array, results: Any) -> Any:
+                tile = jax.tree.map(lambda x: x[index], arguments)
+                new = lax.optimization_barrier(replay_tile(constants, tile))
+                store = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+                return jax.tree.map(store, results, new)
 
             empty = jax.tree.map(lambda x: jnp.zeros_like(tiled(x)), trace.results)
             return lax.fori_loop(np.int32(0), count, step, empty)

@@ -12,7 +12,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.kernels import PORTABLE, Kernels, TUNED_CPU
+from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
 from tfl2jax.model import batching
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.programs import MOST_PROGRAMS, Loop, Single, Trace, put

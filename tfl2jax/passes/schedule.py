@@ -34,8 +34,9 @@ def prune(module: Module, graph: Graph, keep_all_state: bool) -> Graph:
     writers: dict[int | str, list[Node]] = defaultdict(list)
     access = state.accesses(module, graph)
     for node in graph.nodes:
-        for written in (*node.outputs, *access[node].writes):
-            writers[written].append(node)
+        written: list[int | str] = [*node.outputs, *access[node].writes]
+        for target in written:
+            writers[target].append(node)
     pending: list[int | str] = list(graph.outputs)
     if keep_all_state:
         pending += [name for name in writers if isinstance(name, str)]

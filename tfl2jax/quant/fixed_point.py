@@ -66,7 +66,7 @@ def leading_zeros(x: Array) -> Array:
 
 
 def constant(real: Any, fraction_bits: int = 31) -> np.int32:
-    return np.int32(round(real * 2**fraction_bits))
+    return np.int32(round(float(real) * (1 << fraction_bits)))
 
 
 def exp_of_negative(a: Array, fraction_bits: int) -> Array:

@@ -50,14 +50,15 @@ def twice_by(x: Array, mantissa: Array, exponent: Array, promise: Promise = NO_P
     # With two spare bits, the high word keeps one bit below the first rounding. Both roundings
     # then become one sum and one shift, and the low word is not needed.
     right = np.minimum(right, 30)
-    total = fixed_point.high_word(x << _uniform(left + 2), mantissa) + ((1 << right) | 1)
+    total = fixed_point.high_word(x << uniform(left + 2), mantissa) + ((1 << right) | 1)
     if not promise.rectified and right.any():
-        total = total + ((x >> 31) & _uniform(np.where(right > 0, -2, 0).astype(np.int32)))
+        total = total + ((x >> 31) & uniform(np.where(right > 0, -2, 0).astype(np.int32)))
     return total >> (right + 1)
 
 
-def _uniform(channels: Array) -> Array:
-    return channels.flat[0] if (channels == channels.flat[0]).all() else channels
+def uniform(channels: Array) -> Array:
+    """A number in place of equal ones, which compiles to cheaper code."""
+    return channels.max() if channels.min() == channels.max() else channels
 
 
 def in_float64(

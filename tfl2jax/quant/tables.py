@@ -1,19 +1,17 @@
 """Functions of one quantized value, as lookup tables that are built on the host."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfl2jax.arrays import Array, namespace
 from tfl2jax.quant.encoding import Encoding, Quantized
 from tfl2jax.quant.fixed_point import round_away
 
-HostFunction = Callable[[NDArray[Any]], NDArray[Any]]
+HostFunction = Callable[[Array], Array]
 
 
-def look_up(table: NDArray[Any], index: Array) -> Array:
+def look_up(table: Array, index: Array) -> Array:
     """`table[index]`, for int32 indices that are known to lie inside it."""
     xp = namespace(index)
     return table[index] if xp is np else xp.asarray(table).at[index].get(mode="promise_in_bounds")

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 from typing import Any
 
 _RESOLVERS = {
@@ -64,8 +63,9 @@ def serve() -> None:
     # The runtimes print to both streams, so replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        function, arguments = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        function, arguments = pickle.load(requests)
         try:
             reply = True, globals()[function](*arguments)
         except Exception as error:

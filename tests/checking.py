@@ -1,0 +1,35 @@
+"""Assertions and data that several test modules use."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tfl2jax.testing import parity
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+CORPUS = SHARED / "corpus"
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside the clone")
+
+
+def assert_equal(actual, expected):
+    actual, expected = parity.as_tuple(actual), parity.as_tuple(expected)
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def assert_agree(actual, expected, others=tuple, exact=False):
+    """The parity rule for one call. `others` gives the outputs of LiteRT's other kernel sets."""
+    actual = parity.as_tuple(actual)
+    assert len(actual) == len(expected)
+    for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.shape == theirs.shape
+        assert ours.dtype.kind == theirs.dtype.kind
+        assert ours.dtype == theirs.dtype or theirs.dtype.itemsize >= 8
+        distance = parity.gap(ours, theirs)
+        alternatives = lambda place=place: [other[place] for other in others()]  # noqa: E731
+        agrees = distance == 0 if exact else parity.agrees(ours, theirs, alternatives)
+        assert agrees, f"output {place} is off by {distance}:\n{ours}\n{theirs}"

@@ -1,0 +1,145 @@
+"""The vocabulary in which a generator describes a random one-op model.
+
+A kind is a tensor type, with `q` in front if it is quantized.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from building import Net, file_of
+
+from tfl2jax import ir
+
+GENERATORS = {}
+"""By op, kind and the generator's name."""
+
+Q8 = "qint8 quint8"
+
+
+def generates(ops, kinds):
+    def register(function):
+        for op in ops.split():
+            for kind in kinds.split():
+                GENERATORS[op, kind, function.__name__] = function
+        return function
+
+    return register
+
+
+@dataclass
+class Operand:
+    type: str
+    q: tuple | None = None
+    value: np.ndarray | None = None
+    is_constant: bool = False
+    fields: dict = field(default_factory=dict)
+
+    @property
+    def shape(self):
+        return self.value.shape
+
+    @property
+    def scale(self):
+        return self.q[0] if self.q else 1.0
+
+    def like(self):
+        """An output that has this operand's type and quantization."""
+        return Operand(self.type, self.q)
+
+    def constant(self):
+        return replace(self, is_constant=True)
+
+
+def constant(value, type="int32", q=None):
+    return Operand(type, q, np.asarray(value, ir.DTYPES[type]), is_constant=True)
+
+
+class Case:
+    def __init__(self, operands, outputs, **options):
+        self.operands, self.options = operands, options
+        self.outputs = outputs if isinstance(outputs, list) else [outputs]
+        self.inputs = [x.value for x in operands if x and not x.is_constant]
+
+    def file(self, op):
+        net = Net()
+
+        def tensor(x):
+            if x.is_constant:
+                return net.constant(x.value, q=x.q, **x.fields)
+            return net.input(x.type, x.shape, x.q, **x.fields)
+
+        operands = [x and tensor(x) for x in self.operands]
+        outputs = [net.tensor(out.type, (), out.q) for out in self.outputs]
+        net.node(op, operands, outputs, options=self.options)
+        return file_of(net.returning(*outputs))
+
+
+class Draw:
+    """Random choices. The legacy generator's stream is frozen, which stored answers rely on."""
+
+    def __init__(self, seed, op, kind):
+        self.random, self.op, self.kind = np.random.RandomState(seed), op, kind
+
+    def integer(self, low, high):
+        return int(self.random.randint(low, high + 1))
+
+    def choice(self, *options):
+        return options[self.integer(0, len(options) - 1)]
+
+    def flag(self):
+        return self.choice(False, True)
+
+    def between(self, low, high):
+        """A float32 value, uniform in its logarithm."""
+        return float(np.float32(np.exp(self.random.uniform(np.log(low), np.log(high)))))
+
+    def shape(self, least=1, most=4, largest=6):
+        return tuple(self.integer(1, largest) for _ in range(self.integer(least, most)))
+
+    def axis(self, rank):
+        return self.integer(-rank, rank - 1)
+
+    def broadcastable(self, shape):
+        tail = shape[self.integer(0, len(shape)) :] if self.flag() else shape
+        return tuple(self.choice(size, size, 1) for size in tail)
+
+    def activation(self):
+        return self.choice("NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
+
+    def scale(self, near):
+        """Often a power of two, since only those put many results on a rounding tie."""
+        scale = self.between(near / 4, near * 4)
+        return float(2.0 ** np.round(np.log2(scale))) if self.integer(0, 2) == 0 else scale
+
+    def output(self, kind=None, span=8.0, symmetric=False):
+        """A tensor without a value, whose real range is about `span` wide."""
+        kind = kind or self.kind
+        if not kind.startswith("q"):
+            return Operand(kind)
+        lowest, highest = ir.code_range(ir.DTYPES[kind[1:]])
+        zero_point = self.choice(lowest, highest, *[self.integer(lowest, highest)] * 4)
+        zero_point = 0 if symmetric or highest > 255 else zero_point
+        return Operand(kind[1:], (self.scale(span / (highest - lowest)), zero_point))
+
+    def tensor(self, shape, kind=None, span=8.0, symmetric=False):
+        return self.filled(self.output(kind, span, symmetric), shape, span)
+
+    def filled(self, like, shape, span=8.0):
+        """Random values of another operand's type. Codes often take their extremes."""
+        dtype = ir.DTYPES[like.type]
+        if like.q or like.type in ("int8", "uint8"):
+            lowest, highest = ir.code_range(dtype)
+            margin = (highest - lowest) // 20
+            value = self.random.randint(lowest - margin, highest + margin + 1, shape, np.int64)
+            value = np.clip(value, lowest, highest)
+        elif like.type == "bool":
+            value = self.random.randint(0, 2, shape)
+        elif "int" in like.type:
+            value = self.random.randint(0 if "u" in like.type else -20, 21, shape)
+        else:
+            value = self.random.uniform(-span / 2, span / 2, shape)
+            value = value + 1j * self.random.uniform(-2, 2, shape) if dtype.kind == "c" else value
+        return Operand(like.type, like.q, np.asarray(value).astype(dtype))
+
+    def maybe_constant(self, operand):
+        return operand.constant() if self.integer(0, 3) else operand

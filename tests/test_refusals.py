@@ -1,0 +1,56 @@
+"""What `load` refuses, and how `inspect` describes it."""
+
+import dataclasses
+
+import pytest
+from building import Net, dense_net, file_of, quantized_net
+
+import tfl2jax
+from tfl2jax import FormatError, UnsupportedError
+
+
+def test_a_file_that_is_not_a_model(tmp_path):
+    (path := tmp_path / "notes.tflite").write_text("Remember the milk")
+    with pytest.raises(FormatError, match=r"notes\.tflite.*not a TFLite model"):
+        tfl2jax.load(path)
+    with pytest.raises(FileNotFoundError):
+        tfl2jax.load(tmp_path / "missing.tflite")
+
+
+def test_all_unsupported_ops_are_listed_at_once():
+    net = Net()
+    x = net.add("CUSTOM:Mystery", net.add("CUSTOM:Mystery", net.input("float32", (1,))))
+    x = net.add("ADD", x, x, fused_activation_function="SIGN_BIT")
+    file = file_of(net.returning(net.add("LOGISTIC", net.add("SKIP_GRAM", x), type="bool")))
+    with pytest.raises(UnsupportedError) as raised:
+        tfl2jax.load(file)
+    for part in ("Mystery (subgraph 0, node 0", "and 1 more", "SIGN_BIT", "SKIP_GRAM", "-> (bool)"):
+        assert part in str(raised.value)
+    described = tfl2jax.inspect(file)
+    assert set(described.unsupported) == {"CUSTOM:Mystery", "ADD", "SKIP_GRAM", "LOGISTIC"}
+    assert described.ops["CUSTOM:Mystery"] == 2
+    assert described.inputs[0].shape == (1,)
+    assert "SKIP_GRAM" in repr(described)
+
+
+def test_a_cycle_and_a_tensor_that_nothing_writes():
+    net = Net()
+    unwritten = net.tensor(name="nowhere")
+    with pytest.raises(FormatError, match=r"'nowhere'.*never written"):
+        tfl2jax.load(file_of(net.returning(result := net.add("RELU", unwritten))))
+    net.node("RELU", [result], [unwritten])
+    with pytest.raises(FormatError, match="cycle"):
+        tfl2jax.load(file_of(net))
+
+
+@pytest.mark.parametrize("q", [(0.0, 0), (float("nan"), 0), (-1.0, 0), (1.0, 200)])
+def test_quantization_that_makes_no_sense(q):
+    net = quantized_net()
+    net.tensors[0] = dataclasses.replace(net.tensors[0], quantization=tfl2jax.ir.Quantization(*q))
+    with pytest.raises(FormatError, match="'image' has a"):
+        tfl2jax.load(file_of(net))
+
+
+def test_an_unknown_arithmetic():
+    with pytest.raises(tfl2jax.OptionError, match="Did you mean 'reference'"):
+        tfl2jax.load(file_of(dense_net([[1]], [0])), arithmetic="referense")
