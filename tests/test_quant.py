@@ -63,12 +63,11 @@ def test_float64_rounding_differs_from_double_rounding_on_ties():
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.0173, 3.3])
-def test_quantizing_divides_exactly_under_jit(scale):
+def test_quantizing_divides_exactly_under_jit_and_vmap(scale):
     encoding = Encoding(np.dtype(np.int16), float(np.float32(scale)))
     ties = np.float32((np.arange(-30000, 30000) + 0.5) * encoding.scale)
     x = np.concatenate([ties, np.nextafter(ties, 0)])
     quotients = (x / np.float32(scale)).astype(np.float64)
     expected = np.trunc(quotients + np.copysign(0.5, quotients))
-    np.testing.assert_array_equal(
-        jax.jit(lambda x: encoding.quantize(x, saturate=True))(x), expected
-    )
+    quantize = jax.jit(jax.vmap(lambda x: encoding.quantize(x, saturate=True)))
+    np.testing.assert_array_equal(quantize(x.reshape(4, -1)).ravel(), expected)

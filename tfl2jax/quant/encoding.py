@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jax import lax
 
 from tfl2jax.arrays import Array, namespace
 from tfl2jax.ir import Tensor, code_range
@@ -34,10 +34,14 @@ LINEAR = ACTIVATIONS["NONE"]
 
 
 def true_divide(x: Array, divisor: Array | float) -> Array:
-    """XLA multiplies by the reciprocal of a constant or broadcast divisor, which rounds twice."""
-    xp = namespace(x)
-    divisor = xp.broadcast_to(xp.asarray(divisor, x.dtype), x.shape)
-    return x / (divisor if xp is np else lax.optimization_barrier(divisor))
+    """A correctly rounded float32 quotient.
+
+    XLA multiplies by the reciprocal of a constant or broadcast divisor, which rounds twice. In
+    float64 that error is too small to move a float32 quotient across a rounding boundary.
+    """
+    with jax.enable_x64(True):
+        wide = namespace(x, divisor).asarray(divisor, np.float32).astype(np.float64)
+        return (x.astype(np.float64) / wide).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
