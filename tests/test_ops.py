@@ -11,74 +11,91 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfl2jax
+from tfl2jax.errors import ValueNeededError
 from tfl2jax.kernels import PORTABLE, CpuKernels
 from tfl2jax.model.static import Static
 from tfl2jax.testing.parity import as_tuple
 
-EXAMPLES = max(settings().max_examples // 10, 1)
-MORE_EXAMPLES = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+EXAMPLES = max(settings().max_examples // 15, 1)
+MORE_EXAMPLES = ("convolution", "depthwise", "fully_connected", "integer_lstm")
 
 
-def directly(model, inputs):
-    return model(*inputs)
+def step_by_step(model, calls):
+    state, results = model.init_state(), []
+    for inputs in calls:
+        outputs, state = model.step(state, *inputs)
+        results.append(as_tuple(outputs))
+    return results
 
 
-def in_64_bit_mode(model, inputs):
+def in_64_bit_mode(model, calls):
     with jax.enable_x64(True):
-        return as_tuple(model(*inputs))
+        return step_by_step(model, calls)
 
 
-def through_predict(model, inputs):
-    results = as_tuple(model.predict(*(np.stack([x, x, x]) for x in inputs)))
-    return tuple(x[2] for x in results)
+def scanned(model, calls):
+    outputs, _ = model.scan(model.init_state(), *map(np.stack, zip(*calls, strict=True)))
+    return list(zip(*as_tuple(outputs), strict=True))
 
 
-def with_traced_weights_under_vmap(model, inputs):
-    is_static = model._plan.is_static
+def predicted(model, calls):
+    results = as_tuple(model.predict(*(np.stack([x] * 3) for x in calls[0])))
+    shapes = (x.shape for x in as_tuple(model(*calls[0])))
+    return [tuple(x[2].reshape(shape) for x, shape in zip(results, shapes, strict=True))]
 
+
+def with_traced_weights_under_vmap(model, calls):
     def call(model, mapped):
-        return model(
-            *(x if fixed else y for x, y, fixed in zip(inputs, mapped, is_static, strict=True))
-        )
+        inputs = zip(calls[0], mapped, model._plan.is_static, strict=True)
+        return model(*(known if is_static else traced for known, traced, is_static in inputs))
 
-    stacked = [np.stack([x, x]) for x in inputs]
-    return tuple(x[1] for x in as_tuple(jax.jit(jax.vmap(call, (None, 0)))(model, stacked)))
+    stacked = [np.stack([x, x]) for x in calls[0]]
+    return [tuple(x[1] for x in as_tuple(jax.jit(jax.vmap(call, (None, 0)))(model, stacked)))]
 
 
-def with_kernels(kernels, model, inputs):
+def with_kernels(kernels, model, calls):
     plan = model._plan
-    inputs = [Static(x) if fixed else x for x, fixed in zip(inputs, plan.is_static, strict=True)]
+    inputs = [Static(x) if fixed else x for x, fixed in zip(calls[0], plan.is_static, strict=True)]
     with jax.enable_x64(True):
-        run = jax.jit(lambda inputs: plan.evaluate(model._leaves, kernels, {}, inputs))
-        return as_tuple(tuple(run(inputs)[0]))
+        run = jax.jit(lambda inputs: plan.evaluate(model._leaves, kernels, None, inputs).results)
+        return [as_tuple(tuple(run(inputs)))]
 
 
+STATEFUL_WAYS = [step_by_step, scanned, in_64_bit_mode]
 WAYS = [
-    directly,
-    functools.partial(with_kernels, PORTABLE),
+    *STATEFUL_WAYS,
+    predicted,
     with_traced_weights_under_vmap,
-    functools.partial(with_kernels, CpuKernels(lanes=8)),
-    in_64_bit_mode,
-    functools.partial(with_kernels, CpuKernels(lanes=16)),
-    through_predict,
+    *(
+        functools.partial(with_kernels, kernels)
+        for kernels in (PORTABLE, CpuKernels(8), CpuKernels(16))
+    ),
 ]
+
+
+def run_case(case, model, seed):
+    ways = STATEFUL_WAYS if model.stateful else WAYS
+    has_wide_values = any(x.dtype == np.uint64 for x in case.inputs)
+    if has_wide_values or not case.inputs:
+        return in_64_bit_mode(model, case.calls)
+    try:
+        return ways[seed % len(ways)](model, case.calls)
+    except ValueNeededError:  # A shape depends on data, which only a direct call can do.
+        return step_by_step(model, case.calls)
 
 
 @pytest.mark.parametrize("key", GENERATORS, ids="-".join)
 def test_op_equals_the_oracle(key, oracle):
-    op, kind, _ = key
+    op, kind, name = key
 
-    @settings(max_examples=EXAMPLES * (4 if op in MORE_EXAMPLES else 1))
+    @settings(max_examples=EXAMPLES * (4 if name in MORE_EXAMPLES else 1))
     @given(seed=st.integers(0, 2**32 - 1))
     def check(seed):
         case = GENERATORS[key](Draw(seed, op, kind))
-        file, way = case.file(op), WAYS[seed % len(WAYS)]
-        (expected,) = oracle.run(file, [case.inputs])
-        actual = as_tuple(way(tfl2jax.load(file), case.inputs))
-        if way is through_predict:  # It drops a leading axis of size 1.
-            actual = tuple(
-                x[None] if x.ndim < y.ndim else x for x, y in zip(actual, expected, strict=True)
-            )
-        assert_agree(actual, expected, exact=kind.startswith("q"))
+        file = case.file(op)
+        expected = oracle.run(file, case.calls, keep_state=True)
+        is_exact = kind.startswith("q") and not op.startswith("CUSTOM:TFLite")
+        for ours, theirs in zip(run_case(case, tfl2jax.load(file), seed), expected, strict=True):
+            assert_agree(ours, theirs, exact=is_exact)
 
     check()

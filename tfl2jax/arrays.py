@@ -18,6 +18,11 @@ def is_traced(*values: object) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
 
 
+def is_symbolic(*values: object) -> bool:
+    """Under `jax.export`, a shape with unknown sizes is a NumPy array of objects."""
+    return any(isinstance(value, np.ndarray) and value.dtype == object for value in values)
+
+
 def namespace(*values: object) -> Namespace:
     """NumPy where it will do. Under `jit`, `jax.numpy` would turn a known value into a tracer."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np

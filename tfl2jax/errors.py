@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class Error(Exception):
@@ -14,6 +15,13 @@ class FormatError(Error):
 
 class UnsupportedError(Error):
     """The model is valid, but needs something that tfl2jax does not compute."""
+
+
+class ValueNeededError(UnsupportedError):
+    """A shape depends on a value that is not known while tracing."""
+
+    node: Any = None
+    """The node of the outermost graph in which that happened."""
 
 
 class InputError(Error):

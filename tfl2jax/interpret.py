@@ -1,19 +1,27 @@
 """Evaluates a graph with JAX, node by node. It knows no op."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tfl2jax.arrays import Array, is_traced
-from tfl2jax.errors import InputError, UnsupportedError
+from tfl2jax.arrays import Array, is_symbolic, is_traced
+from tfl2jax.errors import InputError, ValueNeededError
 from tfl2jax.ir import Graph, Module, Node, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.ops import Rule, find_rule
-from tfl2jax.ops.control_flow import State
+from tfl2jax.ops.variables import State, variable_key
+from tfl2jax.passes import schedule
+from tfl2jax.passes.state import stateful_nodes
 from tfl2jax.quant import Profile
+
+FAULT = ""
+"""The entry of the state that numbers, from 1, the first check that has failed."""
 
 
 class NodeError(InputError):
@@ -26,66 +34,113 @@ class Interpreter:
     params: Mapping[TensorId, Array]
     profile: Profile
     kernels: Kernels
+    faults: list[str] | None = None
+    """Collects a message for each check of traced values. `None` leaves those checks out."""
 
     def graph(self, index: int) -> Graph:
         return self.module.graphs[index]
 
-    def __call__(self, index: int, inputs: Sequence[Array], state: State) -> list[Array]:
-        return self.run(self.graph(index), inputs, state)
+    def narrowed(self, graph: Graph, outputs: Sequence[int]) -> Graph:
+        return schedule.narrowed(self.module, graph, outputs)
 
-    def run(self, graph: Graph, inputs: Sequence[Array | None], state: State) -> list[Array]:
+    def is_pure(self, *graphs: Graph) -> bool:
+        return not any(stateful_nodes(self.module, graph) for graph in graphs)
+
+    def unchecked(self) -> "Interpreter":
+        return replace(self, faults=None)
+
+    def __call__(self, graph: Graph, inputs: Sequence[Array | None], state: State) -> list[Array]:
         """The graph's outputs. An input that is `None` keeps the file's value."""
         values = {
             index: self.params.get(TensorId(graph.index, index), tensor.data)
             for index, tensor in enumerate(graph.tensors)
         }
-        values.update((i, x) for i, x in zip(graph.inputs, inputs, strict=True) if x is not None)
+        given = {i: x for i, x in zip(graph.inputs, inputs, strict=True) if x is not None}
+        keys = {i: variable_key(graph, i) for i, t in enumerate(graph.tensors) if t.is_variable}
+        values.update({i: state.get(key) for i, key in keys.items()} | given)
         for node in graph.nodes:
-            operands = [None if index is None else values[index] for index in node.inputs]
-            with jax.named_scope(f"{node.op}_{node.index}"):
-                results = self._evaluate(graph, node, operands, state)
-            values.update(zip(node.outputs, results, strict=True))
-        return [values[index] for index in graph.outputs]
+            rule = find_rule(graph, node)
+            assert rule, "the support pass has seen this node"
+            with jax.named_scope(f"{rule.op}_{node.index}"), _blaming(graph, node, values):
+                results = self._evaluate(rule, graph, node, values, state)
+                written = *node.outputs, *rule.with_role(node, "state")
+                values.update(zip(written, results, strict=True))
+            state.update((keys[index], values[index]) for index in written if index in keys)
+        return [_as_array(values[index], graph, index) for index in graph.outputs]
 
     def _evaluate(
-        self, graph: Graph, node: Node, operands: Sequence[Array], state: State
+        self, rule: Rule, graph: Graph, node: Node, values: dict[int, Array], state: State
     ) -> Sequence[Array]:
-        rule = find_rule(graph, node)
-        assert rule, "the support pass has seen this node"
-        _require_static_operands(rule, graph, node, operands)
-        services = {"profile": self.profile, "call": self, "state": state}
-        try:
-            with np.errstate(all="ignore"), jax.numpy_rank_promotion("allow"):
-                if is_traced(*operands):
-                    services.update(xp=jnp, kernels=self.kernels)
-                    return rule.apply(graph, node, operands, services)
-                # What is known stays known, because a later op may need it for a shape.
-                services.update(xp=np, kernels=PORTABLE)
-                with jax.ensure_compile_time_eval():
-                    return [_on_host(x) for x in rule.apply(graph, node, operands, services)]
-        except NodeError:
-            raise
-        except (InputError, TypeError, ValueError, IndexError, ArithmeticError) as error:
-            shapes = ", ".join(
-                f"{graph.tensors[index].name!r} {list(np.shape(x))}"
-                for index, x in zip(node.inputs, operands, strict=True)
-                if index is not None
+        static = rule.with_role(node, "static")
+        for index in (*static, *rule.with_role(node, "data")):
+            if is_traced(values[index]):
+                raise ValueNeededError(f"the value of {graph.tensors[index].name!r} sets a shape")
+        operands = [values[index] for index in node.operands]
+        is_known = not is_traced(*operands)
+        require = functools.partial(self._require, graph.locate(node), state)
+        services = {"profile": self.profile, "call": self, "state": state, "require": require}
+        if is_known and not is_symbolic(*operands):
+            # What is known stays known, because a later op may need it for a shape.
+            with jax.ensure_compile_time_eval():
+                results = rule.apply(
+                    graph, node, values, services | {"xp": np, "kernels": PORTABLE}
+                )
+            return [x if is_traced(x) or isinstance(x, str) else np.asarray(x) for x in results]
+        if rule.symbolic and is_known and not is_symbolic(*map(values.get, static)):
+            results = rule.apply(graph, node, values, services | {"xp": np, "kernels": PORTABLE})
+            return [_sizes(x, graph, index) for x, index in zip(results, node.outputs, strict=True)]
+        if is_symbolic(*operands):
+            dynamic = set(node.operands).difference(static)
+            values = values | {index: _as_array(values[index], graph, index) for index in dynamic}
+        return rule.apply(graph, node, values, services | {"xp": jnp, "kernels": self.kernels})
+
+    def _require(self, where: str, state: State, holds: Array, fault: str) -> None:
+        if not is_traced(holds):
+            if not np.all(holds):
+                raise NodeError(f"{where} met {fault}.")
+        elif self.faults is not None:
+            self.faults.append(f"{where} met {fault}.")
+            is_first = (state[FAULT] == 0) & ~holds.all()
+            state[FAULT] = jnp.where(is_first, np.int32(len(self.faults)), state[FAULT])
+
+
+def _sizes(result: Any, graph: Graph, index: int) -> Array:
+    """The result of shape arithmetic, as plain numbers if no symbolic size is left in it."""
+    sizes = np.asarray(result, object)
+    is_plain = not any(map(jax.export.is_symbolic_dim, sizes.flat))
+    return sizes.astype(graph.tensors[index].dtype) if is_plain else sizes
+
+
+def _as_array(value: Array, graph: Graph, index: int) -> Array:
+    if not is_symbolic(value):
+        return value
+    dtype = graph.tensors[index].dtype
+    return jnp.stack([jnp.asarray(size, dtype) for size in value.ravel()]).reshape(value.shape)
+
+
+@contextlib.contextmanager
+def _blaming(graph: Graph, node: Node, values: Mapping[int, Array]) -> Iterator[None]:
+    """Makes whatever goes wrong in a rule name the node, and TFLite's broadcasting legal."""
+    try:
+        with np.errstate(all="ignore"), jax.numpy_rank_promotion("allow"):
+            yield
+    except ValueNeededError as error:
+        if error.node is None:
+            error.args = (
+                f"In {graph.locate(node)}, {error}, and that is not known while JAX traces. Call "
+                "the model directly, or keep the inputs that decide it concrete under your jit.",
             )
-            raise NodeError(f"{graph.locate(node)} cannot take {shapes}: {error}") from error
+        error.node = node
+        raise
+    except NodeError:
+        raise
+    except (InputError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+        operands = ", ".join(_describe(graph, index, values[index]) for index in node.operands)
+        raise NodeError(f"{graph.locate(node)} cannot take {operands}: {error}") from error
 
 
-def _on_host(value: Array) -> Array:
-    return value if is_traced(value) or isinstance(value, str) else np.asarray(value)
-
-
-def _require_static_operands(
-    rule: Rule, graph: Graph, node: Node, operands: Sequence[Array]
-) -> None:
-    values = dict(zip(node.inputs, operands, strict=True))
-    for slot, index in rule.slots(node):
-        if slot.role == "static" and is_traced(values[index]):
-            raise UnsupportedError(
-                f"{graph.locate(node)} takes a shape from the value of "
-                f"{graph.tensors[index].name!r}, which is not known while JAX traces. Pass the "
-                "inputs that decide it as concrete arrays, not through your own jit or vmap."
-            )
+def _describe(graph: Graph, index: int, value: Array) -> str:
+    tensor = graph.tensors[index]
+    if tensor.data is not None and tensor.data.size <= 8:
+        return f"the constant {tensor.name!r} = {tensor.data.tolist()}"
+    return f"{tensor.name!r} {list(np.shape(value))}"

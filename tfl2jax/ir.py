@@ -1,7 +1,7 @@
 """The immutable description of a model that every other layer works on."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -164,7 +164,7 @@ class Node:
     @property
     def subgraphs(self) -> Iterator[int]:
         """The subgraphs that this node may run."""
-        for name, value in self.options.items():
+        for name, value in () if self.op.startswith("CUSTOM") else self.options.items():
             if name.endswith(("_subgraph_index", "_subgraph_indices")) and value is not None:
                 yield from value if isinstance(value, tuple) else (value,)
 
@@ -227,6 +227,9 @@ class Module:
         for graph_index, graph in enumerate(self.graphs):
             for index, tensor in enumerate(graph.tensors):
                 yield TensorId(graph_index, index), tensor
+
+    def mapped(self, change: Callable[[Graph], Graph]) -> "Module":
+        return replace(self, graphs=tuple(map(change, self.graphs)))
 
     def reachable(self, nodes: Iterable[Node]) -> list[Graph]:
         """The subgraphs that these nodes may run, directly or not."""

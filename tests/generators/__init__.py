@@ -1,6 +1,15 @@
 """Random one-op models, by op family."""
 
-from generators import convolution, elementwise, reductions, shapes  # noqa: F401
+from generators import (  # noqa: F401
+    convolution,
+    custom,
+    elementwise,
+    indexing,
+    recurrent,
+    reductions,
+    shapes,
+    subgraphs,
+)
 from generators.drawing import GENERATORS, Draw
 
 __all__ = ["GENERATORS", "Draw"]

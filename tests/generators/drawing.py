@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 from building import Net, file_of
+from flatbuffers import flexbuffers
 
 from tfl2jax import ir
 
@@ -14,6 +15,7 @@ GENERATORS = {}
 """By op, kind and the generator's name."""
 
 Q8 = "qint8 quint8"
+Q = f"{Q8} qint16"
 
 
 def generates(ops, kinds):
@@ -33,6 +35,8 @@ class Operand:
     value: np.ndarray | None = None
     is_constant: bool = False
     fields: dict = field(default_factory=dict)
+    blocks: tuple | None = None
+    """Scales, the block size and the block shape."""
 
     @property
     def shape(self):
@@ -46,6 +50,12 @@ class Operand:
         """An output that has this operand's type and quantization."""
         return Operand(self.type, self.q)
 
+    def having(self, value):
+        return replace(self, value=np.asarray(value).astype(self.value.dtype))
+
+    def variable(self):
+        return replace(self, fields={"is_variable": True})
+
     def constant(self):
         return replace(self, is_constant=True)
 
@@ -55,23 +65,40 @@ def constant(value, type="int32", q=None):
 
 
 class Case:
-    def __init__(self, operands, outputs, **options):
-        self.operands, self.options = operands, options
+    """A node. A stateful one is called several times, with its inputs in another order."""
+
+    def __init__(self, operands, outputs, *, calls=1, intermediates=(), subgraphs=(), **options):
+        self.operands, self.intermediates, self.subgraphs = operands, intermediates, subgraphs
+        self.options = options
         self.outputs = outputs if isinstance(outputs, list) else [outputs]
-        self.inputs = [x.value for x in operands if x and not x.is_constant]
+        self.inputs = [x.value for x in operands if x and not (x.is_constant or x.fields)]
+        self.calls = [[np.roll(x, call) for x in self.inputs] for call in range(calls)]
 
     def file(self, op):
         net = Net()
 
         def tensor(x):
+            if x.blocks:
+                scales, size, shape = x.blocks
+                x.fields["block_quantization"] = ir.BlockQuantization(
+                    tensor(scales), None, size, shape
+                )
             if x.is_constant:
-                return net.constant(x.value, q=x.q, **x.fields)
-            return net.input(x.type, x.shape, x.q, **x.fields)
+                shape = x.fields.get("shape", x.shape)
+                return net.tensor(x.type, q=x.q, data=x.value, **{**x.fields, "shape": shape})
+            return (net.tensor if x.fields else net.input)(x.type, x.shape, x.q, **x.fields)
 
         operands = [x and tensor(x) for x in self.operands]
-        outputs = [net.tensor(out.type, (), out.q) for out in self.outputs]
-        net.node(op, operands, outputs, options=self.options)
-        return file_of(net.returning(*outputs))
+        outputs, inner = (
+            tuple(net.tensor(x.type, q=x.q, **x.fields) for x in group)
+            for group in (self.outputs, self.intermediates)
+        )
+        if op.startswith("CUSTOM"):
+            described = {"custom_options": bytes(flexbuffers.Dumps(self.options))}
+        else:
+            described = {"options": self.options, "intermediates": inner}
+        net.node(op, operands, outputs, **described)
+        return file_of(net.returning(*outputs), *self.subgraphs)
 
 
 class Draw:
@@ -140,6 +167,9 @@ class Draw:
             value = self.random.uniform(-span / 2, span / 2, shape)
             value = value + 1j * self.random.uniform(-2, 2, shape) if dtype.kind == "c" else value
         return Operand(like.type, like.q, np.asarray(value).astype(dtype))
+
+    def indices(self, shape, size, type="int32"):
+        return Operand(type, None, np.asarray(self.random.randint(0, size, shape), type))
 
     def maybe_constant(self, operand):
         return operand.constant() if self.integer(0, 3) else operand

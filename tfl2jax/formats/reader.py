@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tfl2jax import ir
 from tfl2jax.errors import FormatError, UnsupportedError
-from tfl2jax.formats import buffers, flatbuffer, metadata, tflite
+from tfl2jax.formats import buffers, custom, flatbuffer, metadata, tflite
 from tfl2jax.formats.flatbuffer import Table
 
 T = TypeVar("T")
@@ -76,6 +76,8 @@ class _Reader:
             used += [*node.operands, *node.outputs, *node.intermediates]
             for subgraph in node.subgraphs:
                 _entry(self.root["subgraphs"], subgraph, "subgraph")
+        for blocks in filter(None, (tensor.block_quantization for tensor in graph.tensors)):
+            used += [blocks.scales, blocks.zero_points or 0]
         for tensor in used:
             _entry(graph.tensors, tensor, "tensor")
         return graph
@@ -89,14 +91,17 @@ class _Reader:
             table["custom_options"],
             table["large_custom_options_offset"],
             table["large_custom_options_size"],
-        )
+        ).tobytes()
+        is_custom, name = op == "CUSTOM", code["custom_code"] or ""
         return ir.Node(
-            op=f"CUSTOM:{code['custom_code']}" if op == "CUSTOM" else op,
+            op=f"CUSTOM:{name}" if is_custom else op,
             inputs=tuple(None if i == -1 else i for i in _numbers(table["inputs"])),
             outputs=_numbers(table["outputs"]),
-            options=_options(op, table),
+            options=custom.decode_options(name, custom_options)
+            if is_custom
+            else _options(op, table),
             intermediates=_numbers(table["intermediates"]),
-            custom_options=custom_options.tobytes(),
+            custom_options=custom_options,
             version=code["version"],
             index=index,
         )

@@ -108,7 +108,7 @@ class CpuKernels(Kernels):
         folded = Window(w.values.shape[:2], strides, window.dilations)
         needed = (-(-width // fold) - 1) * strides[1] + folded.spans[1]
         pads = rows, (left, needed - x.values.shape[2] - left)
-        if np.any(x.zero_point):
+        if x.is_offset:
             values, pads = self._padded(x, pads), ((0, 0), (0, 0))
         else:
             values = self.materialize(x.values)

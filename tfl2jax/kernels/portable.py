@@ -7,14 +7,15 @@ only ever meet in matrix products and elementwise code.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, namespace
+from tfl2jax.arrays import Array, is_traced, namespace
 from tfl2jax.kernels import windows
 from tfl2jax.kernels.windows import Window
 
@@ -40,6 +41,10 @@ class Factor(NamedTuple):
     @property
     def is_float(self) -> bool:
         return bool(jnp.issubdtype(self.values.dtype, jnp.floating))
+
+    @property
+    def is_offset(self) -> bool:
+        return is_traced(self.zero_point) or bool(np.any(self.zero_point))
 
     def signed(self) -> "Factor":
         """The same factor in int8, the one integer type in which products are fast."""
@@ -98,11 +103,11 @@ def outputs_last(w: Factor) -> Factor:
 
 def fold_zero_point(x: Factor, w: Factor, bias: Array | None) -> Array | None:
     """The bias that makes up for multiplying the codes of `x` as they are. Outputs come last."""
-    if not np.any(x.zero_point):
+    if not x.is_offset:
         return bias
     weights = w.values.reshape(-1, w.values.shape[-1])
     sums = weights.sum(axis=0, dtype=np.int32) - np.asarray(w.zero_point, np.int32) * len(weights)
-    return add_bias(sums * np.int32(-x.zero_point), bias)
+    return add_bias(sums * -x.zero_point, bias)
 
 
 class Kernels:
@@ -154,6 +159,36 @@ class Kernels:
         products = (tap.astype(rows.dtype) * row for tap, row in zip(taps, rows, strict=True))
         return finish(add_bias(functools.reduce(operator.add, products), bias))
 
+    def convolve_transposed(
+        self,
+        x: Factor,
+        w: Factor,
+        bias: Array | None,
+        window: Window,
+        size: Sequence[int],
+        finish: Finish,
+    ) -> Array:
+        """To the spatial `size`, by a filter `[outputs, *window, inputs]`.
+
+        One ordinary convolution computes all the pixels within a stride, as separate channels.
+        """
+        batch, *spatial, _ = x.values.shape
+        outputs, strides, rank = len(w.values), window.strides, len(size)
+        crops = [front for front, _ in window.pads(jax.ShapeDtypeStruct((1, *size, 1), bool))]
+        counts = [
+            -(-(n + crop) // stride) for n, crop, stride in zip(size, crops, strides, strict=True)
+        ]
+        w = _by_phase(w, window)
+        cells = w.values.shape[1:-1]
+        pads = tuple((k - 1, count - n) for k, count, n in zip(cells, counts, spatial, strict=True))
+        x = Factor(windows.pad(self.materialize(x.values), pads, x.zero_point), x.zero_point)
+        phases = self.convolve(x, w, bias, Window(cells, (1,) * rank, (1,) * rank), finish)
+        phases = self.materialize(phases).reshape(batch, *counts, *strides, outputs)
+        interleaved = [axis + part for axis in range(1, rank + 1) for part in (0, rank)]
+        full = phases.transpose(0, *interleaved, 2 * rank + 1)
+        full = full.reshape(batch, *map(operator.mul, counts, strides), outputs)
+        return full[:, *(slice(crop, crop + n) for crop, n in zip(crops, size, strict=True))]
+
     def pool(
         self, x: Array, window: Window, combine: Callable[[Array, Array], Array], identity: Any
     ) -> Array:
@@ -181,7 +216,7 @@ class Kernels:
         """`[..., K]` times `[K, N]`."""
         rows, outputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w.values.shape[-1]
         is_cheaper_apart = outputs % _COLUMNS_PER_STEP == 0 and x.shape[-1] <= _SHORT_SUM
-        if not (is_cheaper_apart and np.any(w.zero_point)):
+        if not (is_cheaper_apart and w.is_offset):
             sums = with_column_of_ones(functools.partial(dot, rows), w)
         else:
             totals = rows.sum(axis=-1, keepdims=True, dtype=np.int32)
@@ -191,11 +226,30 @@ class Kernels:
 
 def with_column_of_ones(multiply: Callable[[Array], Array], w: Factor) -> Array:
     """A filter's zero point needs the sum of each patch, which one more output provides."""
-    if not np.any(w.zero_point):
+    if not w.is_offset:
         return multiply(w.values)
     xp = namespace(w.values)
     sums = multiply(xp.concatenate([w.values, xp.ones_like(w.values[..., :1])], axis=-1))
     return sums[..., :-1] - sums[..., -1:] * np.asarray(w.zero_point, np.int32)
+
+
+def _by_phase(w: Factor, window: Window) -> Factor:
+    """A transposed convolution's filter as an ordinary one, with outputs for each phase."""
+    xp, values, outputs = namespace(w.values), w.values, len(w.values)
+    zero = np.reshape(np.asarray(w.zero_point, values.dtype), (-1, *[1] * (values.ndim - 1)))
+    for axis in range(len(window.size), 0, -1):
+        stride, dilation = window.strides[axis - 1], window.dilations[axis - 1]
+        cells = -(-window.spans[axis - 1] // stride)
+        offsets = np.arange(stride)[:, None] + stride * np.arange(cells)[::-1]
+        is_tap = (offsets % dilation == 0) & (offsets < window.spans[axis - 1])
+        is_tap = is_tap.reshape(stride, *[1] * axis, cells, *[1] * (values.ndim - 1 - axis))
+        taps = xp.take(values, (offsets // dilation).clip(0, window.size[axis - 1] - 1), axis)
+        taps = xp.where(
+            is_tap, xp.moveaxis(taps, axis, 0), np.resize(zero, (len(values), *zero.shape[1:]))
+        )
+        values = taps.reshape(-1, *taps.shape[2:])
+    tiled = np.tile(w.zero_point, len(values) // outputs) if np.ndim(w.zero_point) else w.zero_point
+    return Factor(values, tiled)
 
 
 def _grouped_product(patches: Array, w: Factor, groups: int, depth: int) -> Array:

@@ -8,10 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, namespace
 from tfl2jax.errors import InputError
 
 Pads = tuple[tuple[int, int], ...]
@@ -78,4 +77,4 @@ def pad(x: Array, pads: Pads, fill: Any) -> Array:
     if all(before == after == 0 for before, after in pads):
         return x
     config = [(before, after, 0) for before, after in ((0, 0), *pads, (0, 0))]
-    return lax.pad(x, np.asarray(fill, x.dtype), config)
+    return lax.pad(x, namespace(fill).asarray(fill, x.dtype), config)

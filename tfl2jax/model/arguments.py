@@ -13,6 +13,7 @@ from tfl2jax.ir import code_range
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.specs import TensorSpec
+from tfl2jax.model.static import Input, Static
 
 _RANGE_CHECK_VALUES = 4096
 
@@ -41,9 +42,19 @@ def bind(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) -> lis
     return values
 
 
+def inputs_of_call(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Input]:
+    inputs: list[Input] = []
+    for place, value in enumerate(bind(plan, positional, named)):
+        x = None if value is None else convert(plan, place, value)
+        inputs.append(
+            Static(x) if plan.is_static[place] and x is not None and not is_traced(x) else x
+        )
+    return inputs
+
+
 def convert(plan: Plan, place: int, value: Any, *, check_range: bool = True) -> Array:
     """The value as an array of the input's type. A change that may hide a mistake is refused."""
-    spec, is_real_edge = plan.inputs[place], plan.is_real_edge(plan.graph.inputs[place])
+    spec, is_real_edge = plan.inputs[place], plan.is_real_edge[place]
     is_literal = isinstance(value, list | tuple | bool | int | float | complex) and not any(
         hasattr(leaf, "dtype") for leaf in jax.tree.leaves(value)
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from tfl2jax.arrays import Array
-from tfl2jax.errors import InputError
+from tfl2jax.errors import InputError, ValueNeededError
 from tfl2jax.interpret import NodeError
 from tfl2jax.ir import Shape
 from tfl2jax.model.plan import Plan
@@ -59,6 +59,8 @@ def _pins_batch(plan: Plan, inputs: Sequence[Input]) -> bool:
             shapes = plan.shapes(plan.graph.outputs, inputs)
         except NodeError:
             return len(plan.outputs) + 1
+        except ValueNeededError:
+            return 0
         return sum(not fits(s, spec.shape) for s, spec in zip(shapes, plan.outputs, strict=True))
 
     as_given = misfits(inputs)

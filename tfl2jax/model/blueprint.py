@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from tfl2jax.errors import OptionError, suggestion
 from tfl2jax.ir import Module, TensorId
 from tfl2jax.model.keys import tensor_keys
 from tfl2jax.model.programs import Compiler
-from tfl2jax.passes import params, real
+from tfl2jax.passes import params, real, rewrites
+from tfl2jax.passes.custom import CustomOps, with_functions
 from tfl2jax.quant import PROFILES, Profile
 
 _REAL_FORMS = ("float",)
@@ -49,7 +50,10 @@ class Blueprint:
     @functools.cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256()
-        for part in _parts((self.arithmetic, self.stored.graphs, self.stored.signatures)):
+        functions = tuple(n.options.get("function") for g in self.computed.graphs for n in g.nodes)
+        for part in _parts(
+            (self.arithmetic, self.stored.graphs, self.stored.signatures, functions)
+        ):
             digest.update(part)
         return digest.digest()
 
@@ -57,18 +61,20 @@ class Blueprint:
         return Blueprint, (self.name, self.arithmetic, self.stored, self.computed, self.params)
 
 
-def split(name: str, module: Module, arithmetic: str) -> tuple[Blueprint, list[NDArray[Any]]]:
+def split(
+    name: str, module: Module, arithmetic: str, custom_ops: CustomOps
+) -> tuple[Blueprint, list[NDArray[Any]]]:
     """A module's blueprint, and its weights."""
     known = [*PROFILES, *_REAL_FORMS]
     chosen = str(arithmetic).strip().lower()
     if chosen not in known:
         raise OptionError(f"There is no arithmetic {arithmetic!r}. {suggestion(chosen, known)}")
-    computed = module
+    module = module.mapped(rewrites.with_signed_hybrid_weights)
+    computed = module.mapped(lambda graph: with_functions(rewrites.rewrite(graph), custom_ops))
     if chosen in _REAL_FORMS:
-        computed = replace(module, graphs=tuple(map(real.to_real, module.graphs)))
+        computed = computed.mapped(real.to_real)
     weights = params.find_params(computed)
-    stored = params.without_params(module, weights)
-    computed = stored if computed is module else params.without_params(computed, weights)
+    stored, computed = (params.without_params(form, weights) for form in (module, computed))
     layout = {at: (value.shape, value.dtype) for at, value in weights.items()}
     return Blueprint(name, chosen, stored, computed, layout), list(weights.values())
 

@@ -7,18 +7,15 @@ from types import MappingProxyType
 from typing import Any
 
 import jax
-import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.ir import frozen
-from tfl2jax.model import arguments, prediction
+from tfl2jax.model import arguments, batching, prediction, streaming, transformed, weights
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import OutputNames, Plan, find_outputs
 from tfl2jax.model.runner import Runner
 from tfl2jax.model.specs import TensorSpec, TensorSpecs
-from tfl2jax.model.static import Input, Static
-from tfl2jax.ops.control_flow import State
+from tfl2jax.ops.variables import State
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -42,7 +39,7 @@ class Model:
 
     @classmethod
     def tree_unflatten(cls, plan: Plan, leaves: Iterable[Any]) -> "Model":
-        return cls(plan, map(_unchanging, leaves))
+        return cls(plan, map(weights.unchanging, leaves))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model.tree_unflatten, (self._plan, self._leaves)
@@ -110,9 +107,8 @@ class Model:
         places = {key: place for place, key in enumerate(self.params)}
         leaves = list(self._leaves)
         for key, value in params.items():
-            value = value if isinstance(value, jax.Array) else np.asarray(value)
-            leaves[look_up(places, key, "param")] = _unchanging(value)
-        return Model(self._plan, map(_unchanging, Runner(self._plan, leaves).leaves))
+            leaves[look_up(places, key, "param")] = value
+        return Model.tree_unflatten(self._plan, weights.checked(self._plan.blueprint, leaves))
 
     def signature(self, name: str) -> "Model":
         """Another entry point of the same file, which shares this one's weights and state."""
@@ -129,50 +125,67 @@ class Model:
 
     @functools.cached_property
     def _runner(self) -> Runner:
-        return Runner(self._plan, self._leaves)
+        return Runner(self._plan, weights.checked(self._plan.blueprint, self._leaves))
+
+    @functools.cached_property
+    def _transformed(self) -> transformed.Transformed:
+        runner = self._runner
+        return transformed.jitted(
+            self._plan, runner.leaves, has_traced_leaves=runner.has_traced_leaves
+        )
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One output as an array, or several as a tuple that also answers to their names."""
         self._refuse_streaming()
-        return self._step({}, inputs, named)[0]
+        return self._step(None, inputs, named)[0]
 
     def init_state(self) -> State:
-        """The state before the first step; empty for a model that has none."""
-        return dict(map(self._placed, self._plan.initial_state(self._runner.leaves).items()))
-
-    def _placed(self, variable: tuple[str, Array]) -> tuple[str, Array]:
-        name, value = variable
-        return name, value if is_traced(value) else self._runner.to_device(value)
+        """The state before the first step; empty for a file that has none."""
+        runner = self._runner
+        state = self._plan.initial_state(runner.leaves)
+        return {key: x if is_traced(x) else runner.to_device(x) for key, x in state.items()}
 
     def step(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
         """One call's outputs, and the state after it."""
-        if not isinstance(state, dict):
-            raise InputError("step takes the state first: model.step(model.init_state(), x).")
-        if not self.stateful:
-            return self._step({}, inputs, named)[0], state
-        return self._step(state, inputs, named)
+        state = streaming.checked_state(state, self._plan.blank_state)
+        outputs, after = self._step(state if self.stateful else None, inputs, named)
+        return outputs, after or state
+
+    def scan(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
+        """`step` over inputs of the shape `[T, *shape]`: the stacked outputs, and the last state."""
+        plan, runner = self._plan, self._runner
+        state = streaming.checked_state(state, plan.blank_state)
+        steps, is_short = streaming.as_steps(plan, arguments.bind(plan, inputs, named))
+        results: Sequence[Array]
+        if is_direct := runner.can_call_directly((state, steps)):
+            results, state = streaming.scan(runner, state, steps)
+        else:
+            results, after, _ = self._transformed(
+                "scanned", state, streaming.shared_statics(plan, steps)
+            )
+            state = after or state
+        if is_short:
+            one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), steps)
+            results = batching.drop_batch_axes(plan, one, results)
+        return plan.result(list(map(runner.to_device, results)) if is_direct else results), state
 
     def _step(
-        self, state: State, positional: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Any, State]:
+        self, state: State | None, positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Any, State | None]:
         plan, runner = self._plan, self._runner
-        inputs: list[Input] = []
-        for place, value in enumerate(arguments.bind(plan, positional, named)):
-            x = None if value is None else arguments.convert(plan, place, value)
-            inputs.append(
-                Static(x) if plan.is_static[place] and x is not None and not is_traced(x) else x
-            )
+        inputs = arguments.inputs_of_call(plan, positional, named)
         is_mapped = runner.is_mapped(inputs)
-        if is_mapped and self.stateful:
+        if is_mapped and state is not None:
             raise InputError(
                 "A step runs one stream. For several at once, use jax.vmap(model.step)."
             )
         if not runner.can_call_directly((state, inputs)):
-            results, state = runner.transformed(state, inputs, is_mapped)
+            inputs = inputs if is_mapped else list(map(transformed.known_if_small, inputs))
+            results, state, _ = self._transformed("mapped" if is_mapped else "once", state, inputs)
         elif is_mapped:
             results = list(map(runner.to_device, prediction.mapped(runner, inputs)))
         else:
-            results, state = runner.call(state, inputs)
+            results, state, _ = runner.call(state, inputs)
         return plan.result(results), state
 
     def predict(
@@ -217,20 +230,9 @@ class Model:
         ), total
 
     def _refuse_streaming(self) -> None:
-        if self.stateful:
+        if self._plan.is_streaming:
             raise InputError(
                 "This model keeps state from one call to the next. Start with state = "
-                "model.init_state(), and call outputs, state = model.step(state, *inputs)."
+                "model.init_state(), and call outputs, state = model.step(state, *inputs), or "
+                "model.scan for many steps."
             )
-
-
-def _unchanging(leaf: Any) -> Any:
-    """A copy of an array that its owner could still write to, which would leave caches stale."""
-    if not isinstance(leaf, np.ndarray):
-        return leaf
-    owner = leaf
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    memory = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
-    is_safe = not owner.flags.writeable and isinstance(memory, bytes | None)
-    return leaf if is_safe else frozen(leaf)

@@ -4,16 +4,16 @@ import functools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
-from tfl2jax.errors import Error, InputError, UnsupportedError
-from tfl2jax.interpret import Interpreter
-from tfl2jax.ir import Graph, Module, Shape, Signature, Tensor, TensorId
+from tfl2jax.errors import InputError, UnsupportedError
+from tfl2jax.interpret import FAULT, Interpreter
+from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.files import blaming
@@ -21,9 +21,8 @@ from tfl2jax.model.keys import look_up
 from tfl2jax.model.outputs import Outputs
 from tfl2jax.model.specs import TensorSpec, stored_spec
 from tfl2jax.model.static import Input, Static
-from tfl2jax.ops.control_flow import State
-from tfl2jax.passes import schedule, state, statics, support, validate, widths
-from tfl2jax.quant import Encoding
+from tfl2jax.ops.variables import State
+from tfl2jax.passes import edges, inference, schedule, state, statics, support, validate, widths
 
 OutputNames = str | int | Iterable[str | int]
 
@@ -37,6 +36,13 @@ class Settings:
     strict_shapes: bool = True
 
 
+class Evaluation(NamedTuple):
+    results: list[Array]
+    state: State | None
+    fault: Array | None
+    """Numbers the first failed check from 1. `None` if nothing was checked."""
+
+
 class Plan:
     """Everything about a model but its weights. Making one checks that the model can run."""
 
@@ -45,21 +51,35 @@ class Plan:
         self.signature = find_signature(blueprint.stored, settings.signature)
         module = blueprint.computed
         entry = module.graphs[self.signature.graph]
+        if settings.outputs is not None:
+            entry = replace(entry, outputs=settings.outputs)
         with blaming(blueprint.name):
-            if settings.outputs is not None:
-                entry = replace(entry, outputs=settings.outputs)
-            self.graph = schedule.schedule(module, entry, keep_all_state=settings.outputs is None)
-            self.stateful = state.is_stateful(module, self.graph)
-            self.initializers = state.initializers(module) if self.stateful else ()
-            self.module, used = schedule.with_subgraphs(module, self.graph, self.initializers)
-            self._check([self.graph, *used])
-        self.needs_64_bits = any(map(widths.needs_64_bits, [self.graph, *used]))
-        static = statics.static_tensors(self.graph)
-        self.is_static = tuple(index in static for index in self.graph.inputs)
-        self.is_optional = tuple(self.graph.tensors[i].is_constant for i in self.graph.inputs)
-        self.input_names = self._names(self.graph.inputs, self.signature.inputs)
-        self.output_names = self._names(self.graph.outputs, self.signature.outputs)
-        self.inputs = tuple(map(self._edge_spec, self.graph.inputs))
+            graph = schedule.schedule(module, entry, keep_all_state=settings.outputs is None)
+            self.graph = edges.with_real_edges(graph) if settings.float_io else graph
+            holders = state.stateful_nodes(module, graph)
+            self.initializers = state.initializers(module)
+            self.module, used = schedule.with_subgraphs(module, graph, self.initializers)
+            if not holders and any(support.problems(used, blueprint.profile)):
+                self.initializers = ()  # They only serve other entry points.
+                self.module, used = schedule.with_subgraphs(module, graph, ())
+            self._check(graph, used)
+        self.stateful = bool(holders)
+        self.is_streaming = not all(state.takes_whole_sequences(graph, node) for node in holders)
+        self.needs_64_bits = any(map(widths.needs_64_bits, [graph, *used]))
+        static, inputs = (
+            statics.static_tensors(self.graph),
+            [self.graph.tensors[i] for i in self.graph.inputs],
+        )
+        self.is_static = tuple(
+            index in static and statics.may_be_static(tensor.shape, tensor.dtype)
+            for index, tensor in zip(self.graph.inputs, inputs, strict=True)
+        )
+        self.is_optional = tuple(tensor.is_constant for tensor in inputs)
+        self.is_real_edge = tuple(map(operator.ne, graph.inputs, self.graph.inputs))
+        self.input_names = self._names(graph.inputs, self.signature.inputs)
+        self.output_names = self._names(graph.outputs, self.signature.outputs)
+        self._own_outputs = graph.outputs
+        self.inputs = tuple(map(self._edge_spec, graph.inputs, self.graph.inputs))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan) or self.settings != other.settings:
@@ -72,7 +92,8 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.blueprint, self.settings)
 
-    def _check(self, graphs: Sequence[Graph]) -> None:
+    def _check(self, entry: Graph, subgraphs: Sequence[Graph]) -> None:
+        graphs = [entry, *subgraphs]
         for graph in graphs:
             validate.validate(self.blueprint.stored.graphs[graph.index], graph)
         if found := support.report(support.problems(graphs, self.blueprint.profile)):
@@ -80,8 +101,8 @@ class Plan:
                 f"it needs what tfl2jax does not compute:\n{found}\n"
                 "tfl2jax.inspect describes the file; outputs= runs the part before these ops."
             )
-        for index in (*self.graph.inputs, *self.graph.outputs):
-            if feature := support.tensor_feature(tensor := self.graph.tensors[index]):
+        for index in (*entry.inputs, *entry.outputs):
+            if feature := support.tensor_feature(tensor := entry.tensors[index]):
                 raise UnsupportedError(f"its tensor {tensor.name!r} {feature}.")
 
     def _names(self, tensors: Sequence[int], aliases: Any) -> dict[str, int]:
@@ -90,40 +111,52 @@ class Plan:
         return {name: tensors.index(i) for name, i in {**keys, **aliases}.items() if i in tensors}
 
     def evaluate(
-        self, leaves: Sequence[Array], kernels: Kernels, variables: State, inputs: Sequence[Input]
-    ) -> tuple[list[Array], State]:
-        """The outputs of one call, and the state after it."""
-        variables, graph = dict(variables), self.graph
+        self,
+        leaves: Sequence[Array],
+        kernels: Kernels,
+        variables: State | None,
+        inputs: Sequence[Input],
+        graph: Graph | None = None,
+        faults: list[str] | None = None,
+    ) -> Evaluation:
+        """One call of the graph, or of a part of it. Without `variables` it starts fresh."""
         values = [x.value if isinstance(x, Static) else x for x in inputs]
+        graph = graph or self.graph
         with jax.enable_x64(self.needs_64_bits):
-            values = list(map(self._encode, graph.inputs, values))
-            results = self._interpreter(leaves, kernels).run(graph, values, variables)
-            return list(map(self._decode, graph.outputs, results)), variables
+            current = dict(
+                self.initial_state(leaves)
+                if variables is None and self.stateful
+                else variables or {}
+            )
+            if faults is not None:
+                current[FAULT] = np.int32(0)
+            # A caller's own jit will have narrowed a 64-bit input.
+            values = [
+                x if x is None or isinstance(x, str) else x.astype(graph.tensors[i].dtype)
+                for i, x in zip(graph.inputs, values, strict=True)
+            ]
+            results = self._interpreter(leaves, kernels, faults)(graph, values, current)
+        fault = current.pop(FAULT, None)
+        return Evaluation(
+            results, None if variables is None else current, fault if faults else None
+        )
+
+    @functools.cached_property
+    def blank_state(self) -> State:
+        return dict(state.blank_state(self.module))
 
     def initial_state(self, leaves: Sequence[Array]) -> State:
-        variables: State = {}
+        variables = dict(self.blank_state)
         with jax.enable_x64(self.needs_64_bits):
             for index in self.initializers:
-                self._interpreter(leaves, PORTABLE)(index, (), variables)
+                self._interpreter(leaves, PORTABLE)(self.module.graphs[index], (), variables)
         return variables
 
-    def _interpreter(self, leaves: Sequence[Array], kernels: Kernels) -> Interpreter:
+    def _interpreter(
+        self, leaves: Sequence[Array], kernels: Kernels, faults: list[str] | None = None
+    ) -> Interpreter:
         params = dict(zip(self.blueprint.params, leaves, strict=True))
-        return Interpreter(self.module, params, self.blueprint.profile, kernels)
-
-    def is_real_edge(self, index: int) -> bool:
-        """Whether `float_io` converts this input or output."""
-        return self.settings.float_io and self.graph.tensors[index].is_quantized
-
-    def _encode(self, index: int, x: Array | None) -> Array | None:
-        tensor = self.graph.tensors[index]
-        if x is not None and self.is_real_edge(index):
-            return Encoding.of(tensor).quantize(x, saturate=True)
-        return None if x is None else x.astype(tensor.dtype)
-
-    def _decode(self, index: int, x: Array) -> Array:
-        tensor = self.graph.tensors[index]
-        return Encoding.of(tensor).dequantize(x) if self.is_real_edge(index) else x
+        return Interpreter(self.module, params, self.blueprint.profile, kernels, faults)
 
     def result(self, values: Sequence[Any]) -> Any:
         """One output as it is, and several as `Outputs`."""
@@ -132,29 +165,26 @@ class Plan:
     def spec(self, at: TensorId) -> TensorSpec:
         spec = stored_spec(self.blueprint.stored, at, self.blueprint.keys[at])
         tensor, shape = self.blueprint.computed[at], spec.shape
-        is_computed = at.graph == self.graph.index and at.tensor not in self.graph.inputs
+        own_inputs = self.module.graphs[self.graph.index].inputs
+        is_computed = at.graph == self.graph.index and at.tensor not in own_inputs
         if is_computed and not (shape or tensor.has_rank or tensor.is_constant):
             shape = self._inferred_shapes.get(at.tensor, shape)
         return replace(spec, shape=shape, dtype=tensor.dtype)
 
-    def _edge_spec(self, index: int) -> TensorSpec:
-        spec = self.spec(TensorId(self.graph.index, index))
-        return replace(spec, dtype=np.dtype(np.float32)) if self.is_real_edge(index) else spec
+    def _edge_spec(self, own: int, edge: int) -> TensorSpec:
+        spec = self.spec(TensorId(self.graph.index, own))
+        return replace(spec, dtype=self.graph.tensors[edge].dtype)
 
     @functools.cached_property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(self._edge_spec, self.graph.outputs))
+        return tuple(map(self._edge_spec, self._own_outputs, self.graph.outputs))
 
     def shapes(self, tensors: Sequence[int], inputs: Sequence[Input]) -> list[tuple[int, ...]]:
         """The shapes that some tensors take for inputs like these. Nothing is computed."""
         graph = replace(self.graph, outputs=tuple(tensors))
 
         def trace(leaves: Sequence[Array], inputs: Sequence[Input]) -> list[Array]:
-            values = [x.value if isinstance(x, Static) else x for x in inputs]
-            values = list(map(self._encode, graph.inputs, values))
-            interpreter = self._interpreter(leaves, PORTABLE)
-            results = interpreter.run(graph, values, self.initial_state(leaves))
-            return [0 if isinstance(result, str) else result for result in results]
+            return self.evaluate(leaves, PORTABLE, None, inputs, graph).results
 
         leaves = [jax.ShapeDtypeStruct(*leaf) for leaf in self.blueprint.params.values()]
         with jax.enable_x64(self.needs_64_bits):
@@ -162,28 +192,7 @@ class Plan:
 
     @functools.cached_property
     def _inferred_shapes(self) -> dict[int, Shape]:
-        """A size is free if it changes when the inputs' free sizes double."""
-        computed = [index for node in self.graph.nodes for index in node.outputs]
-        stored = [self.graph.tensors[index] for index in self.graph.inputs]
-
-        def like(tensor: Tensor, spec: TensorSpec, factor: int) -> Any:
-            shape = [n * factor if i in tensor.free_axes else n for i, n in enumerate(tensor.shape)]
-            return None if tensor.is_constant else jax.ShapeDtypeStruct(shape, spec.dtype)
-
-        def shapes_at(factor: int) -> list[tuple[int, ...]] | None:
-            inputs = [like(*pair, factor) for pair in zip(stored, self.inputs, strict=True)]
-            try:
-                return self.shapes(computed, inputs)
-            except Error:  # The shapes depend on an input's value, or the graph pins this size.
-                return None
-
-        if (plain := shapes_at(1)) is None:
-            return {}
-        doubled = (any(tensor.free_axes for tensor in stored) and shapes_at(2)) or plain
-        return {
-            index: tuple(a if a == b else None for a, b in zip(one, other, strict=False))
-            for index, one, other in zip(computed, plain, doubled, strict=True)
-        }
+        return inference.infer_shapes(self.graph, self.shapes)
 
 
 def find_signature(module: Module, name: str | None) -> Signature:

@@ -1,8 +1,9 @@
 """Runs many independent calls, on all cores, with a bounded amount of work in flight."""
 
+import functools
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Integral
 from typing import Any
@@ -15,8 +16,8 @@ from tqdm.auto import tqdm
 from tfl2jax.errors import InputError
 from tfl2jax.model import arguments, batching
 from tfl2jax.model.datasets import Batch, Samples, holds_samples, ragged, stream
+from tfl2jax.model.loops import Loop
 from tfl2jax.model.plan import Plan
-from tfl2jax.model.programs import Loop
 from tfl2jax.model.runner import Runner, narrowed
 from tfl2jax.model.static import Input, Static
 
@@ -38,16 +39,16 @@ def batches(
         samples = Samples(plan, arguments.bind(plan, positional, named))
         return _batches_of(runner, samples, batch_size), samples.count
     return (
-        _slice(batch, start, start + (batch_size or _count(batch)))
+        sliced(batch, start, start + (batch_size or count_of(batch)))
         for batch in stream(plan, positional, named)
-        for start in range(0, _count(batch), batch_size or _count(batch) or 1)
+        for start in range(0, count_of(batch), batch_size or count_of(batch) or 1)
     ), None
 
 
 def _batches_of(runner: Runner, samples: Samples, batch_size: int | None) -> Iterator[Batch]:
     if batch_size is None and samples.count:
-        first = _sample(runner.plan, samples.read(0, 1))
-        batch_size = runner.loop(first).capacity * runner.workers
+        first = first_sample(runner.plan, samples.read(0, 1))
+        batch_size = (loop.capacity if (loop := runner.loop(first)) else 1) * runner.workers
     for start in range(0, samples.count, batch_size or 1):
         yield samples.read(start, start + (batch_size or 1))
 
@@ -82,8 +83,10 @@ def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[Arrays]:
         return [np.asarray(narrowed(runner.plan, *output)) for output in enumerate(outputs)]
 
     try:
+        seen = 0
         for batch in batches:
-            in_flight.append([pool.submit(_compute, runner, *job) for job in _jobs(runner, batch)])
+            in_flight.append([pool.submit(job) for job in _jobs(runner, batch, seen)])
+            seen += count_of(batch)
             while in_flight and sum(map(len, in_flight)) - len(in_flight[0]) >= runner.workers:
                 yield oldest()
         while in_flight:
@@ -120,7 +123,7 @@ def concatenate(plan: Plan, parts: Iterable[Arrays], total: int | None = None) -
     return joined
 
 
-def _sample(plan: Plan, batch: Batch) -> list[Input]:
+def first_sample(plan: Plan, batch: Batch) -> list[Input]:
     """What a program needs to know of the calls in a batch, from the first."""
     return [
         x
@@ -132,36 +135,62 @@ def _sample(plan: Plan, batch: Batch) -> list[Input]:
     ]
 
 
-def _jobs(runner: Runner, batch: Batch) -> Iterator[tuple[Loop, list[Input], Batch]]:
+def _jobs(runner: Runner, batch: Batch, first: int) -> Iterator[Callable[[], Arrays]]:
     """Cuts a batch into equal shares that each fit one call of a program."""
-    for stretch in _with_equal_statics(runner.plan, batch):
-        sample, count = _sample(runner.plan, stretch), _count(stretch)
-        loop = runner.loop(sample)
-        tiles_each = -(-count // (loop.tile * runner.workers))
-        size = min(max(tiles_each, 1) * loop.tile, loop.capacity)
+    for stretch in with_equal_statics(runner.plan, batch):
+        sample, count = first_sample(runner.plan, stretch), count_of(stretch)
+        size = 1
+        if loop := runner.loop(sample):
+            tiles_each = -(-count // (loop.tile * runner.workers))
+            size = min(max(tiles_each, 1) * loop.tile, loop.capacity)
         for start in range(0, max(count, 1), size):
-            yield loop, sample, _slice(stretch, start, start + size)
+            share = sliced(stretch, start, start + size)
+            yield functools.partial(_compute, runner, loop, sample, share, first + start)
+        first += count
 
 
-def _with_equal_statics(plan: Plan, batch: Batch) -> Iterator[Batch]:
+def with_equal_statics(plan: Plan, batch: Batch) -> Iterator[Batch]:
     changes: set[int] = set()
     for x in itertools.compress(batch, plan.is_static):
         if x is not None:
             changes.update(1 + np.flatnonzero((x[1:] != x[:-1]).any(tuple(range(1, x.ndim)))))
-    for start, stop in itertools.pairwise([0, *sorted(changes), _count(batch)]):
-        yield _slice(batch, start, stop)
+    for start, stop in itertools.pairwise([0, *sorted(changes), count_of(batch)]):
+        yield sliced(batch, start, stop)
 
 
-def _compute(runner: Runner, loop: Loop, sample: Sequence[Input], share: Batch) -> Arrays:
-    inputs = [s if isinstance(s, Static) else x for s, x in zip(sample, share, strict=True)]
+def with_statics(sample: Sequence[Input], share: Batch) -> list[Input]:
+    return [s if isinstance(s, Static) else x for s, x in zip(sample, share, strict=True)]
+
+
+def _compute(
+    runner: Runner, loop: Loop | None, sample: Sequence[Input], share: Batch, first: int
+) -> Arrays:
+    inputs = with_statics(sample, share)
     with jax.enable_x64(runner.plan.needs_64_bits):
-        results, _ = loop(_count(share), {}, inputs)
-    return batching.drop_batch_axes(runner.plan, sample, results)  # type: ignore[return-value]
+        if loop:
+            results, _, faults = loop(count_of(share), inputs)
+            raise_first_fault(faults, loop.faults, "sample", first)
+        elif count_of(share):
+            results = runner.call(None, jax.tree.map(lambda x: x[0], inputs)).results
+            results = [np.asarray(x)[None] for x in results]
+        else:
+            results = [
+                np.empty((0, *(n or 0 for n in s.shape)), s.dtype) for s in runner.plan.outputs
+            ]
+    return list(map(np.asarray, batching.drop_batch_axes(runner.plan, sample, results)))
 
 
-def _count(batch: Batch) -> int:
+def raise_first_fault(
+    numbers: NDArray[Any] | None, faults: Sequence[str], what: str, first: int
+) -> None:
+    if numbers is not None and numbers.any():
+        index = np.flatnonzero(numbers)[0]
+        raise InputError(f"For {what} {first + index}, {faults[numbers[index] - 1]}")
+
+
+def count_of(batch: Batch) -> int:
     return next(len(x) for x in batch if x is not None)
 
 
-def _slice(batch: Batch, start: int, stop: int) -> Batch:
+def sliced(batch: Batch, start: int, stop: int) -> Batch:
     return [None if x is None else x[start:stop] for x in batch]

@@ -14,22 +14,13 @@ from typing import Any
 
 import cachetools
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from numpy.typing import NDArray
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
 
 MOST_PROGRAMS = 32
 """How many input shapes a model remembers."""
-
-_TILE_BYTES = 2**19
-"""The largest value of a tile should stay in a core's cache."""
-_CHUNK_BYTES = 2**22
-_CHUNK_WORK_BYTES = 2**34
-_ALIGNMENT = 64
 
 
 def put(value: Array, device: Any) -> Array:
@@ -73,7 +64,7 @@ class Compiler:
 
 
 class Trace:
-    """A function of arrays, traced once for one shape of each."""
+    """A function of arrays, traced once for one shape of each. It lists its checks in `faults`."""
 
     def __init__(
         self,
@@ -83,7 +74,10 @@ class Trace:
         compiler: Compiler,
     ):
         self.arguments, self.backend, self.compiler = arguments, backend, compiler
-        closed, self.results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        self.faults: list[str] = []
+        self.has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+        checked = functools.partial(function, faults=self.faults)
+        closed, self.results = jax.make_jaxpr(checked, return_shape=True)(*arguments)
         self.jaxpr = closed.jaxpr
         self.constants = [compiler.place(value, backend.device) for value in closed.consts]
 
@@ -99,10 +93,12 @@ class Trace:
 
     def stored_bytes(self) -> list[int]:
         """The size of each value that the function computes."""
-        return [_bytes(value.aval) for equation in self.jaxpr.eqns for value in equation.outvars]
+        return [
+            size_in_bytes(value.aval) for equation in self.jaxpr.eqns for value in equation.outvars
+        ]
 
 
-def _bytes(value: Any) -> int:
+def size_in_bytes(value: Any) -> int:
     return int(math.prod(value.shape) * value.dtype.itemsize)
 
 
@@ -110,78 +106,12 @@ class Single:
     """One call."""
 
     def __init__(self, trace: Trace):
-        self._constants = trace.constants
+        self._constants, self.faults = trace.constants, trace.faults
+        self._has_64_bits = trace.has_64_bits
         self._executable = trace.compile(trace.replay, *trace.arguments, shares_cores=False)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._executable(self._constants, *arguments)
-
-
-class Loop:
-    """Up to `capacity` independent calls, `tile` at a time. One program serves every count."""
-
-    def __init__(self, trace: Trace):
-        self.results = trace.results
-        self.tile, self.capacity = _tiling(trace)
-        self._constants = trace.constants
-
-        def tiled(value: Any) -> Any:
-            shape = self.capacity // self.tile, self.tile, *value.shape
-            return jax.ShapeDtypeStruct(shape, value.dtype)
-
-        def replay_tile(constants: Sequence[Array], tile: Any) -> Any:
-            if self.tile > 1:
-                return jax.vmap(lambda one: trace.replay(constants, *one), axis_size=self.tile)(
-                    tile
-                )
-            # XLA turns a product with two leading axes of size 1 into a slow kind.
-            results = trace.replay(constants, *jax.tree.map(lambda x: x[0], tile))
-            return jax.tree.map(lambda x: jnp.expand_dims(x, 0), results)
-
-        def loop(constants: Sequence[Array], count: Array, *arguments: Any) -> Any:
-            def step(index: Array, results: Any) -> Any:
-                tile = jax.tree.map(lambda x: x[index], arguments)
-                new = lax.optimization_barrier(replay_tile(constants, tile))
-                store = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-                return jax.tree.map(store, results, new)
-
-            empty = jax.tree.map(lambda x: jnp.zeros_like(tiled(x)), trace.results)
-            return lax.fori_loop(np.int32(0), count, step, empty)
-
-        arguments = jax.tree.map(tiled, trace.arguments)
-        self._executable = trace.compile(loop, np.int32(0), *arguments, shares_cores=True)
-
-    def __call__(self, count: int, *arguments: Any) -> Any:
-        """Takes and returns NumPy arrays that hold `count` samples."""
-        tiles = -(-count // self.tile)
-        staged = jax.tree.map(lambda x: self._stage(x, tiles * self.tile), arguments)
-        results = self._executable(self._constants, np.int32(tiles), *staged)
-        return jax.tree.map(
-            lambda x: np.asarray(x).reshape(self.capacity, *x.shape[2:])[:count], results
-        )
-
-    def _stage(self, samples: NDArray[Any], used: int) -> NDArray[Any]:
-        if len(samples) < self.capacity:
-            # XLA:CPU reads aligned memory in place, so the unused part is never touched.
-            size = self.capacity * math.prod(samples.shape[1:]) * samples.itemsize
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
-            start = -memory.ctypes.data % _ALIGNMENT
-            staged = np.ndarray((self.capacity, *samples.shape[1:]), samples.dtype, memory, start)
-            staged[: len(samples)], staged[len(samples) : used] = (
-                samples,
-                samples[-1:] if used else 0,
-            )
-            samples = staged
-        return samples.reshape(self.capacity // self.tile, self.tile, *samples.shape[1:])
-
-
-def _tiling(trace: Trace) -> tuple[int, int]:
-    """How many samples to compute at once, and how many to hand over in one call."""
-    sizes = [1, *trace.stored_bytes()]
-    edges = 1 + sum(map(_bytes, jax.tree.leaves((trace.arguments, trace.results))))
-    if trace.backend.platform != "cpu":
-        capacity = max(min(2**26 // edges, 2**29 // max(sizes), 4096), 1)
-        return max(capacity // 4, 1), max(capacity // 4, 1) * min(capacity, 4)
-    tile = 1 << max(min(_TILE_BYTES // max(sizes), 256).bit_length() - 1, 0)
-    capacity = min(_CHUNK_BYTES // edges, _CHUNK_WORK_BYTES // sum(sizes), 2**14)
-    return tile, tile * max(capacity // tile, 1)
+        if not self._has_64_bits:
+            return self._executable(self._constants, *arguments)
+        with jax.enable_x64(True):
+            return self._executable(self._constants, *arguments)

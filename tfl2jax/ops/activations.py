@@ -1,6 +1,5 @@
 """Activation functions."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -8,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array
-from tfl2jax.ir import Tensor
 from tfl2jax.ops.registry import op
-from tfl2jax.quant import Activation, Encoding, Output, Quantized, fixed_point, tables
+from tfl2jax.quant import Activation, Encoding, Output, Quantized, fixed_point, functions, tables
 from tfl2jax.quant.encoding import ACTIVATIONS
+from tfl2jax.quant.fixed_point import multiply_16, shift_left, shift_right
+from tfl2jax.quant.tables import in_c
 
 
 def relu(x: Array, *, bounds: Activation) -> Array:
@@ -23,54 +23,111 @@ def relu_quantized(x: Quantized, *, bounds: Activation, to: Output) -> Array:
 
 
 for _name in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"):
-    op(_name, "float32 -> float32", bounds=ACTIVATIONS[_name])(relu)
-    op(_name, "T -> T", T="q8", bounds=ACTIVATIONS[_name])(relu_quantized)
+    op(_name, "T -> T", T="float", bounds=ACTIVATIONS[_name])(relu)
+    op(_name, "T -> T", T="q", bounds=ACTIVATIONS[_name])(relu_quantized)
 
 
-@op("LOGISTIC", "float32 -> float32")
+@op("PRELU", "T, T -> T", T="float")
+def parametric_relu(x: Array, alpha: Array) -> Array:
+    return jnp.where(x >= 0, x, x * alpha)
+
+
+@op("LEAKY_RELU", "T -> T", T="float")
+def leaky_relu(x: Array, *, alpha: float) -> Array:
+    return parametric_relu(x, x.dtype.type(alpha))
+
+
+@op("PRELU", "T, q@* -> T", T="q")
+def parametric_relu_quantized(x: Quantized, alpha: Quantized, *, to: Output) -> Array:
+    below = to.codes(x.steps * alpha.steps, x.scale * alpha.scale, x.limit * alpha.limit)
+    return jnp.where(x.steps >= 0, to.codes(x.steps, x.scale, x.limit), below)
+
+
+@op("LEAKY_RELU", "T -> T", T="q")
+def leaky_relu_quantized(x: Quantized, *, alpha: float, to: Output) -> Array:
+    above, below = (to.codes(x.steps, x.scale * slope, x.limit) for slope in (1, alpha))
+    return jnp.where(x.steps >= 0, above, below)
+
+
+@op("LOGISTIC", "T -> T", T="float")
 def logistic(x: Array) -> Array:
     return jax.nn.sigmoid(x)
 
 
 @op("LOGISTIC", "T -> T", T="q8")
 def logistic_8_bit(x: Quantized, *, out: Encoding) -> Array:
-    exp = tables.rounded_once(np.exp)
-    return tables.through_float32(x, lambda real: 1 / (1 + exp(-real)), out)
+    return tables.through_table(x, lambda real: 1 / (1 + in_c("expf")(-real)), out)
 
 
-@op("SOFTMAX", "float32 -> float32")
-def softmax(x: Array, *, beta: float) -> Array:
-    weights = jnp.exp((x - x.max(axis=-1, keepdims=True)) * beta)
-    return weights / weights.sum(axis=-1, keepdims=True)
+@op("TANH", "T -> T", T="q8", name_in_c="tanhf")
+@op("EXP", "T -> T", T="q", name_in_c="expf")
+def through_c_function(x: Quantized, *, name_in_c: str, out: Encoding) -> Array:
+    return tables.through_table(x, in_c(name_in_c), out)
 
 
-def _other_than_probabilities(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
-    out = Encoding.of(outputs[0])
-    lowest, highest = out.limits()
-    if out.zero_point == lowest and abs(out.scale * (highest - lowest + 1) - 1) < 0.01:
-        return None
-    return f"an output whose range is not 0 to 1, but has {outputs[0].quantization}"
+@op("LOGISTIC", "qint16 -> qint16", is_tanh=False)
+@op("TANH", "qint16 -> qint16", is_tanh=True)
+def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
+    multiplier, shift = 12288 * x.scale, 0
+    if (power := fixed_point.exact_log2(x.scale)) in (-12, -12 + is_tanh):
+        multiplier = 3 * 2.0 ** (12 + power)
+    while multiplier <= 16383.5 and shift <= 30:
+        multiplier, shift = 2 * multiplier, shift + 1
+    u = (x.steps * int(multiplier) + (1 << shift >> 1)) >> shift
+    if is_tanh:
+        above = functions.interpolated_sigmoid(abs(u), 8, 65535 << 8) - 2**23
+        steps = jnp.where(u >= 0, above + 128, 127 - above) >> 8
+    else:
+        above = functions.interpolated_sigmoid(abs(u), 9, 32767 << 10)
+        steps = jnp.where(u >= 0, above + 512, 2**25 + 511 - above) >> 10
+    return to.codes_from_nominal(steps, 2.0**-15)
 
 
-@op("SOFTMAX", "T -> T", T="q8", unless=_other_than_probabilities)
-def softmax_8_bit(x: Quantized, *, beta: float, out: Encoding) -> Array:
-    codes = x.codes.astype(np.int32)
-    below_top = codes.max(axis=-1, keepdims=True) - codes
-    weights = tables.look_up(_exponentials(beta * x.scale), below_top)
-    total = fixed_point.shift_right(weights, 12).sum(axis=-1, keepdims=True, dtype=np.int32)
-    share, shift = fixed_point.reciprocal(total, integer_bits=12)
-    shift = shift + 31 - 8 * out.dtype.itemsize
-    steps = fixed_point.shift_right(fixed_point.multiply(share, weights), shift.clip(0, 31))
-    # LiteRT aborts on a shift past 31 bits, where every probability is under half a step.
-    return out.codes(jnp.where(shift > 31, 0, steps))
+@op("ELU", "T -> T", T="float")
+def elu(x: Array) -> Array:
+    return jax.nn.elu(x)
 
 
-def _exponentials(scale: float) -> Array:
-    """`exp(-scale * d)` in Q0.31, for each distance d of a code below the largest."""
-    mantissa, exponent = fixed_point.split_multiplier(min(scale * 2**26, fixed_point.INT32_MAX))
-    distances = np.arange(256, dtype=np.int32)
-    in_reach = distances <= (31 << 26) * 2.0 ** -int(exponent)
-    scaled = fixed_point.multiply(
-        np.ldexp(-distances * in_reach, exponent).astype(np.int32), mantissa
+@op("ELU", "T -> T", T="q8")
+def elu_quantized(x: Quantized, *, out: Encoding) -> Array:
+    return tables.through_table(x, lambda real: np.where(real < 0, in_c("expm1f")(real), real), out)
+
+
+@op("GELU", "T -> T", T="float")
+def gelu(x: Array, *, approximate: bool) -> Array:
+    return jax.nn.gelu(x, approximate)
+
+
+@op("GELU", "T -> T", T="q")
+def gelu_quantized(x: Quantized, *, approximate: bool, out: Encoding) -> Array:
+    def function(v: Array) -> Array:
+        if not approximate:
+            return 0.5 * v * in_c("erfcf")(v * -(0.5**0.5))
+        return 0.5 * v * (1 + in_c("tanhf")((2 / np.pi) ** 0.5 * (v + 0.044715 * v * v * v)))
+
+    return tables.through_table(x, function, out)
+
+
+@op("HARD_SWISH", "T -> T", T="float")
+def hard_swish(x: Array) -> Array:
+    return x * (x + 3).clip(0, 6) / 6
+
+
+@op("HARD_SWISH", "T -> T", T="q8")
+def hard_swish_quantized(x: Quantized, *, out: Encoding) -> Array:
+    def split(ratio: np.float32) -> tuple[Array, int]:
+        mantissa, exponent = fixed_point.split_multiplier(ratio)
+        return fixed_point.shorten(mantissa), int(exponent)
+
+    fine_scale, fine = np.float32(x.scale) / 128, x.steps << 7
+    to_gate, gate_shift = split(fine_scale / np.float32(3 / 32768))
+    to_output, output_shift = split(fine_scale / np.float32(out.scale))
+    if gate_shift > 0:
+        gate = shift_left(multiply_16(shift_left(fine, gate_shift - 1, 32767), to_gate), 1, 32767)
+    else:
+        gate = shift_right(multiply_16(fine, to_gate), -gate_shift)
+    product = ((gate + 32768) >> 1) * multiply_16(fine, to_output)
+    steps = fixed_point.divide_toward_zero(product, 32768)
+    return out.codes(
+        steps << output_shift if output_shift > 0 else shift_right(steps, -output_shift)
     )
-    return fixed_point.exp_of_negative(scaled, fraction_bits=26) * in_reach

@@ -1,10 +1,13 @@
-"""Comparisons."""
+"""Comparisons, and choices by them."""
 
 import operator
 from collections.abc import Callable
 
-from tfl2jax.arrays import Array
-from tfl2jax.ops.registry import op
+import numpy as np
+
+from tfl2jax.arrays import Array, Namespace
+from tfl2jax.ops.registry import moves, op
+from tfl2jax.quant import Quantized, rounding
 
 Relation = Callable[[Array, Array], Array]
 
@@ -22,5 +25,24 @@ def compare(a: Array, b: Array, *, relation: Relation) -> Array:
     return relation(a, b)
 
 
+def compare_quantized(a: Quantized, b: Quantized, *, relation: Relation) -> Array:
+    """In units of 1/256, so that finer scales merge neighbouring codes."""
+    if a.codes.dtype == np.int16 and relation not in (operator.eq, operator.ne):
+        return relation(a.codes, b.codes)
+    return relation(*(rounding.twice(x.steps << 8, x.scale) for x in (a, b)))
+
+
 for _name, _relation in _RELATIONS.items():
-    op(_name, "T, T -> bool", T="float32 int32 bool", relation=_relation)(compare)
+    op(_name, "T, T -> bool", T="float integer bool", relation=_relation)(compare)
+    op(_name, "T, T -> bool", T="q", relation=_relation)(compare_quantized)
+
+
+@moves("SELECT_V2", "bool, T, T -> T")
+def select(condition: Array, a: Array, b: Array, *, xp: Namespace) -> Array:
+    return xp.where(condition, a, b)
+
+
+@moves("SELECT", "bool, T, T -> T")
+def select_rows(condition: Array, a: Array, b: Array, *, xp: Namespace) -> Array:
+    """A vector of conditions goes with the first axis."""
+    return xp.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)

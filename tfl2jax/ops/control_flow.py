@@ -1,48 +1,196 @@
 """Ops that run other subgraphs."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import jax
+import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, is_traced
+from tfl2jax.errors import InputError, UnsupportedError, ValueNeededError
 from tfl2jax.ir import Graph
-from tfl2jax.ops.registry import op
+from tfl2jax.ops.registry import Require, op
+from tfl2jax.ops.variables import State
 
-State = dict[str, Array]
+MOST_ITERATIONS = 2**26
+"""A loop that runs longer is taken never to end."""
+MOST_UNROLLED = 2**14
+
+_ANY = "any|resource... -> any|resource..."
 
 
 class Subgraphs(Protocol):
-    def __call__(self, index: int, inputs: Sequence[Array], state: State) -> list[Array]:
+    def __call__(self, graph: Graph, inputs: Sequence[Array | None], state: State) -> list[Array]:
         """Runs a subgraph, which updates `state` in place."""
 
     def graph(self, index: int) -> Graph: ...
 
+    def narrowed(self, graph: Graph, outputs: Sequence[int]) -> Graph:
+        """The part of a subgraph that computes some tensors."""
 
-@op("WHILE", "any|resource... -> any|resource...", raw=True)
+    def is_pure(self, *graphs: Graph) -> bool:
+        """Whether these subgraphs leave the state alone, and do not read it."""
+
+    def unchecked(self) -> "Subgraphs":
+        """The same, but without checks of traced values, which need the state."""
+
+
+@op(
+    "STABLEHLO_COMPOSITE",
+    _ANY,
+    raw=True,
+    ignores="name composite_attributes composite_attributes_format version",
+)
+def composite(
+    *operands: Array, decomposition_subgraph_index: int, call: Subgraphs, state: State
+) -> list[Array]:
+    return call(call.graph(decomposition_subgraph_index), operands, state)
+
+
+@op("STABLEHLO_CASE", f"int32, {_ANY}", raw=True)
+def case(
+    index: Array,
+    *operands: Array,
+    branch_subgraph_indices: Sequence[int],
+    call: Subgraphs,
+    state: State,
+) -> list[Array]:
+    """An index out of range picks the last branch."""
+    branches, index = list(map(call.graph, branch_subgraph_indices)), index.reshape(())
+    if not is_traced(index):
+        return call(branches[int(index) if 0 <= index < len(branches) else -1], operands, state)
+
+    def run(branch: Graph) -> tuple[list[Array], State]:
+        return call(branch, operands, variables := dict(state)), variables
+
+    index = lax.select(index < 0, np.int32(len(branches)), index)
+    try:
+        results, variables = lax.switch(index, [functools.partial(run, b) for b in branches])
+    except (TypeError, InputError) as error:
+        raise ValueNeededError("the branch taken decides the shapes") from error
+    state.update(variables)
+    return list(results)
+
+
+@op("IF", f"bool, {_ANY}", raw=True)
+def if_else(
+    condition: Array,
+    *operands: Array,
+    then_subgraph_index: int,
+    else_subgraph_index: int,
+    call: Subgraphs,
+    state: State,
+) -> list[Array]:
+    branches, index = (else_subgraph_index, then_subgraph_index), condition.astype(np.int32)
+    return case(index, *operands, branch_subgraph_indices=branches, call=call, state=state)
+
+
+@op("WHILE", _ANY, raw=True)
 def while_loop(
     *operands: Array,
     cond_subgraph_index: int,
     body_subgraph_index: int,
     call: Subgraphs,
     state: State,
+    require: Require,
 ) -> list[Array]:
-    body = call.graph(body_subgraph_index)
-    # What the body only hands on stays out of the carry, so that a known value stays known.
-    changing = [i for i, tensor in enumerate(body.inputs) if body.outputs[i] != tensor]
-    Carry = tuple[dict[int, Array], State]
-
-    def merged(carried: dict[int, Array]) -> list[Array]:
-        return [carried.get(i, operand) for i, operand in enumerate(operands)]
-
-    def goes_on(carry: Carry) -> Array:
-        return call(cond_subgraph_index, merged(carry[0]), dict(carry[1]))[0].reshape(())
-
-    def step(carry: Carry) -> Carry:
-        variables = dict(carry[1])
-        results = call(body_subgraph_index, merged(carry[0]), variables)
-        return {i: results[i] for i in changing}, variables
-
-    carried, variables = lax.while_loop(goes_on, step, ({i: operands[i] for i in changing}, state))
+    """A `scan` if its length is known, which gives it gradients. Unrolled only if shapes change."""
+    loop = _Loop(call, call.graph(cond_subgraph_index), call.graph(body_subgraph_index), operands)
+    start, count = loop.start(state), loop.count()
+    if count is not None:
+        require(count < MOST_ITERATIONS, "a condition that never turns false")
+    try:
+        if count is None:
+            count, (values, variables) = loop.until_false(start)
+        else:
+            values, variables = lax.scan(lambda c, _: (loop.alike(c), None), start, length=count)[0]
+    except ValueNeededError:
+        values, variables = loop.unrolled(start)
     state.update(variables)
-    return merged(carried)
+    if is_traced(count):
+        require(count < MOST_ITERATIONS, "a condition that never turns false")
+    return loop.inputs(values)
+
+
+Carry = tuple[Mapping[int, Array], State]
+
+
+@dataclass(frozen=True)
+class _Loop:
+    call: Subgraphs
+    condition: Graph
+    body: Graph
+    operands: Sequence[Array]
+
+    @functools.cached_property
+    def changing(self) -> list[int]:
+        """What the body only hands on stays out of the carry, so that a known value stays known."""
+        return [i for i, tensor in enumerate(self.body.inputs) if self.body.outputs[i] != tensor]
+
+    def start(self, state: State) -> Carry:
+        return {i: self.operands[i] for i in self.changing}, dict(state)
+
+    def inputs(self, values: Mapping[int, Array]) -> list[Array]:
+        return [values.get(i, operand) for i, operand in enumerate(self.operands)]
+
+    def goes_on(self, carry: Carry) -> Array:
+        return self.call(self.condition, self.inputs(carry[0]), dict(carry[1]))[0].reshape(())
+
+    def step(self, carry: Carry) -> Carry:
+        results = self.call(self.body, self.inputs(carry[0]), variables := dict(carry[1]))
+        return {i: results[i] for i in self.changing}, variables
+
+    def alike(self, carry: Carry) -> Carry:
+        """A step that may be compiled once for all iterations."""
+        stepped = self.step(carry)
+        if jax.tree.map(np.shape, stepped) != jax.tree.map(np.shape, carry):
+            raise ValueNeededError("the number of iterations decides the shapes")
+        return stepped
+
+    def until_false(self, start: Carry) -> tuple[Array, Carry]:
+        return lax.while_loop(
+            lambda counted: (counted[0] < MOST_ITERATIONS) & self.goes_on(counted[1]),
+            lambda counted: (counted[0] + 1, self.alike(counted[1])),
+            (np.int32(0), start),
+        )
+
+    def unrolled(self, carry: Carry) -> Carry:
+        for _ in range(MOST_UNROLLED):
+            if is_traced(goes_on := self.goes_on(carry)):
+                raise ValueNeededError("the number of iterations decides the shapes")
+            if not goes_on:
+                return carry
+            carry = self.step(carry)
+        raise UnsupportedError(f"A loop whose shapes change may run at most {MOST_UNROLLED} times.")
+
+    def count(self) -> int | None:
+        """The number of iterations, if the part of the loop that decides it is known."""
+        deciding: set[int] = set()
+        body, more = self.call.narrowed(self.body, ()), _inputs_read(self.condition)
+        while more - deciding:
+            deciding |= more
+            body = self.call.narrowed(self.body, [self.body.outputs[i] for i in deciding])
+            more = _inputs_read(body)
+        known = [x if i in deciding else None for i, x in enumerate(self.operands)]
+        if is_traced(*known) or not self.call.is_pure(self.condition, body):
+            return None
+        outputs = [
+            (self.body.outputs if i in deciding else body.inputs)[i] for i in range(len(known))
+        ]
+        counter = _Loop(
+            self.call.unchecked(), self.condition, replace(body, outputs=tuple(outputs)), known
+        )
+        try:
+            with jax.ensure_compile_time_eval():
+                count, _ = counter.until_false(counter.start({}))
+        except ValueNeededError:
+            return None
+        return None if is_traced(count) else int(count)
+
+
+def _inputs_read(graph: Graph) -> set[int]:
+    read = {*graph.outputs, *(index for node in graph.nodes for index in node.operands)}
+    return {place for place, index in enumerate(graph.inputs) if index in read}

@@ -1,28 +1,97 @@
 """Changes of type and of quantization."""
 
-from tfl2jax.arrays import Array
-from tfl2jax.ops.registry import op
-from tfl2jax.quant import Encoding, Output, Quantized
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array, is_symbolic, namespace
+from tfl2jax.ir import code_range
+from tfl2jax.ops.registry import Require, moves, op
+from tfl2jax.quant import Blocks, Encoding, Output, Quantized
+from tfl2jax.quant.encoding import unfused
+from tfl2jax.quant.fixed_point import round_away
+
+_CODES = "q|qint2|qint4|quint4|qint32"
 
 
-@op("QUANTIZE", "float32 -> q8@*")
-def quantize(x: Array, *, out: Encoding) -> Array:
-    return out.quantize(x, saturate=False)
+@op("QUANTIZE", f"float32 -> {_CODES}@*")
+def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
+    """Only the nodes that `float_io` adds `saturate`."""
+    return out.quantize(x, saturate=saturate)
 
 
-@op("QUANTIZE", "q8 -> q8")
+@op("QUANTIZE", f"{_CODES} -> {_CODES}")
 def requantize(x: Quantized, *, to: Output) -> Array:
-    if x.scale == to.encoding.scale:
-        return to.encoding.codes(x.steps)
-    return to.codes(x.steps, x.scale, x.limit)
+    return to.requantized(x.steps, x.scale, x.limit)
 
 
-@op("DEQUANTIZE", "q8@* -> float32")
-def dequantize(x: Quantized) -> Array:
+@op("DEQUANTIZE", f"{_CODES}@* -> float32")
+@op("DEQUANTIZE", "bint2|bint4|bint8|buint4 -> float32")
+def dequantize(x: Quantized | Blocks) -> Array:
     return x.real
 
 
-@op("DEQUANTIZE", "float16 -> float32")
-@op("CAST", "float16|float32 -> float32", ignores="in_data_type out_data_type")
+@op("DEQUANTIZE", "float16|bfloat16|float8_e4m3fn|float8_e5m2 -> float32")
+@op("CAST", "any -> any", raw=True, symbolic=True, ignores="in_data_type out_data_type")
 def cast(x: Array, *, out: Encoding) -> Array:
+    if is_symbolic(x) and out.dtype.kind == "i":
+        return x
+    if is_symbolic(x):
+        return jnp.asarray(x.tolist()).astype(out.dtype)
+    if x.dtype.kind == "c" and out.dtype.kind != "c":
+        x = x.real
+    if "int" in out.dtype.name and jnp.issubdtype(x.dtype, jnp.floating):
+        # JAX saturates and turns NaN into 0, as LiteRT does; NumPy leaves both undefined.
+        if "int4" in out.dtype.name or "int2" in out.dtype.name:
+            x = x.clip(*code_range(out.dtype))
+        return jnp.asarray(x).astype(out.dtype)
     return x.astype(out.dtype)
+
+
+@op("BITCAST", "float|integer -> float|integer", raw=True)
+def reinterpret(x: Array, *, out: Encoding) -> Array:
+    return lax.bitcast_convert_type(x, out.dtype)
+
+
+@moves("DENSIFY", "T -> T")
+def densify(x: Array) -> Array:
+    """A sparse operand reaches every rule dense."""
+    return x
+
+
+@op("FAKE_QUANT", "float32 -> float32")
+def fake_quantize(x: Array, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Array:
+    lowest, highest = np.float32(narrow_range), np.float32(2.0**num_bits - 1)
+    scale = (np.float32(max) - np.float32(min)) / (highest - lowest)
+    zero_point = round_away(np.clip(lowest - np.float32(min) / scale, lowest, highest))
+    low, high = (lowest - zero_point) * scale, (highest - zero_point) * scale
+    clipped = x.clip(low, high)
+    rounded = unfused(round_away((clipped - low) * (1 / scale)) * scale) + low
+    return straight_through(rounded, clipped)
+
+
+def straight_through(value: Array, smooth: Array) -> Array:
+    """`value`, with the gradient of `smooth`."""
+    if namespace(smooth) is np:
+        return value
+    return lax.stop_gradient(value) + (smooth - lax.stop_gradient(smooth))
+
+
+@op("CUSTOM:NumericVerify", "q, float32 -> float32")
+def quantization_error(
+    x: Quantized,
+    real: Array,
+    *,
+    tolerance: float = 0,
+    log_if_failed: bool = False,
+    require: Require,
+) -> Array:
+    error = unfused(x.real) - real
+    if log_if_failed and tolerance >= 0.1:
+        require(~(abs(error) > np.float32(tolerance * x.scale)), "an error above its tolerance")
+    return error
+
+
+@op("CUSTOM:NumericVerify", "float16, float32 -> float32", ignores="tolerance log_if_failed")
+def float16_error(x: Array, real: Array) -> Array:
+    return x.astype(np.float32) - real

@@ -1,7 +1,8 @@
 """Pooling. On quantized tensors it works on the bare codes, and ignores the output's scale."""
 
-import functools
+import math
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -9,17 +10,20 @@ from tfl2jax.arrays import Array, extremes
 from tfl2jax.kernels import Kernels, Window
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Output, Quantized
+from tfl2jax.quant.rounding import uniform
 
 
 def _cells_inside(x: Array, window: Window) -> Array:
     """How many of each window's cells are not padding, shaped to divide the pooled sums."""
-    counts = []
+    if window.padding == "VALID":
+        return np.int32(math.prod(window.size))
+    counts, xp = [], np if all(isinstance(size, int) for size in x.shape[1:]) else jnp
     axes = x.shape[1:-1], window.positions(x), window.pads(x), window.size, window.strides
     for size, positions, (before, _), cells, stride in zip(*axes, strict=True):
-        start = np.arange(positions, dtype=np.int32) * stride - before
-        counts.append(np.minimum(start + cells, size) - np.maximum(start, 0))
-    cells = functools.reduce(np.multiply.outer, counts)
-    return cells.flat[0] if (cells == cells.flat[0]).all() else cells[..., None]
+        start = xp.arange(positions, dtype=np.int32) * stride - before
+        counts.append(xp.minimum(start + cells, size) - xp.maximum(start, 0))
+    inside = xp.outer(*counts)[..., None]
+    return uniform(inside) if xp is np else inside
 
 
 @op("AVERAGE_POOL_2D", "float32 -> float32")
@@ -28,16 +32,22 @@ def average_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> A
     return to.activation(sums / _cells_inside(x, window).astype(np.float32))
 
 
-@op("AVERAGE_POOL_2D", "T -> T", T="q8")
+@op("AVERAGE_POOL_2D", "T -> T", T="q")
 def average_pool_quantized(x: Quantized, *, window: Window, kernels: Kernels, to: Output) -> Array:
     sums, cells = (
         kernels.pool(x.codes, window, lax.add, np.int32(0)),
         _cells_inside(x.codes, window),
     )
-    means = lax.sign(sums) * ((abs(sums) + cells // 2) // cells)
-    return to.clamp(means).astype(to.encoding.dtype)
+    means = jnp.sign(sums) * ((abs(sums) + cells // 2) // cells)
+    return to.clamp(means.astype(to.encoding.dtype))
 
 
-@op("MAX_POOL_2D", "T -> T", T="float32 int8 uint8", raw=True)
+@op("MAX_POOL_2D", "T -> T", T="float int8 uint8 int16", raw=True)
 def max_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     return to.clamp(kernels.pool(x, window, lax.max, extremes(x.dtype)[0]))
+
+
+@op("L2_POOL_2D", "float32 -> float32")
+def l2_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
+    squares = kernels.pool(x * x, window, lax.add, np.float32(0))
+    return to.activation(jnp.sqrt(squares / _cells_inside(x, window).astype(np.float32)))

@@ -31,40 +31,40 @@ def rescales(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
     return "an output whose scale or zero point differs from its input's"
 
 
-@op("SUM", "T, static index -> T", T="float32 int32", method="sum")
-@op("REDUCE_PROD", "T, static index -> T", T="float32 int32", method="prod")
+@op("SUM", "T, static index -> T", T="float integer", symbolic=True, method="sum")
+@op("REDUCE_PROD", "T, static index -> T", T="float integer", symbolic=True, method="prod")
 def accumulate(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
     return getattr(x, method)(resolve_axes(axes, x.ndim), dtype=x.dtype, keepdims=keep_dims)
 
 
-_ORDERED = "float32 int32 int8 uint8"
+_ORDERED = "float integer"
 
 
 @op("REDUCE_MAX", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="max")
 @op("REDUCE_MIN", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="min")
 def extremum(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
-    initial = None if x.size else extremes(x.dtype)[method == "min"]
+    initial = extremes(x.dtype)[method == "min"] if x.size == 0 else None
     return getattr(x, method)(resolve_axes(axes, x.ndim), keepdims=keep_dims, initial=initial)
 
 
-@op("MEAN", "T, static index -> T", T="float32 int32")
+@op("MEAN", "T, static index -> T", T="float integer")
 def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     resolved = resolve_axes(axes, x.ndim)
     count = _count(x.shape, resolved)
-    if x.dtype.kind == "f":
-        return x.sum(resolved, keepdims=keep_dims) / count
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x.sum(resolved, keepdims=keep_dims) / jnp.asarray(count, x.dtype)
     with jax.enable_x64(True):
-        total = jnp.sum(x, resolved, np.int64, keepdims=keep_dims)
+        total = jnp.sum(x.astype(np.int64), resolved, keepdims=keep_dims)
         return lax.div(total, np.int64(max(count, 1))).astype(x.dtype)
 
 
-@op("SUM", "T, static index -> T", T="q8")
+@op("SUM", "T, static index -> T", T="q")
 def sum_quantized(x: Quantized, axes: Array, *, keep_dims: bool, to: Output) -> Array:
     resolved = resolve_axes(axes, len(x.shape))
     return to.codes(x.steps.sum(resolved, np.int32, keepdims=keep_dims), x.scale)
 
 
-@op("MEAN", "T, static index -> T", T="q8")
+@op("MEAN", "T, static index -> T", T="q")
 def mean_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
     resolved = resolve_axes(axes, len(x.shape))
     count = max(_count(x.shape, resolved), 1)
@@ -76,7 +76,7 @@ def mean_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding)
     return out.codes(rounding.twice_by(total, *multiplier))
 
 
-@op("REDUCE_PROD", "T, static index -> T", T="q8")
+@op("REDUCE_PROD", "T, static index -> T", T="q")
 def product_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
     resolved = resolve_axes(axes, len(x.shape))
     count = _count(x.shape, resolved)
@@ -93,3 +93,19 @@ def product_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encodi
     product, _ = lax.scan(step, factors[0], factors[1:])
     codes = out.codes(rounding.by_15_bits(product, x.scale, root))
     return jnp.expand_dims(codes, resolved) if keep_dims else codes
+
+
+@op("REDUCE_ANY", "bool, static index -> bool", method="any")
+@op("REDUCE_ALL", "bool, static index -> bool", method="all")
+def quantify(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
+    return getattr(x, method)(resolve_axes(axes, x.ndim), keepdims=keep_dims)
+
+
+@op("CUMSUM", "T, static int32 -> T", T="float integer")
+def running_sum(x: Array, axis: Array, *, exclusive: bool, reverse: bool) -> Array:
+    along = normalize_axis_index(axis.item(), x.ndim)
+    if exclusive:
+        pads = [(0, 0, 0)] * x.ndim
+        pads[along] = (-1, 1, 0) if reverse else (1, -1, 0)
+        x = lax.pad(x, x.dtype.type(0), pads)
+    return lax.cumsum(x, along, reverse)

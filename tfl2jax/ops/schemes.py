@@ -1,59 +1,146 @@
 """A weighted sum in each quantization scheme, for all the ops that are one."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Factor, per_channel
 from tfl2jax.ops.registry import F, op
-from tfl2jax.quant import Output, Quantized
+from tfl2jax.quant import Output, Quantized, hybrid
+from tfl2jax.quant.encoding import unfused
 from tfl2jax.quant.rounding import UNBOUNDED
 
 Operand = Array | Quantized
 
+NARROW_WEIGHTS = "qint8|quint8|qint4|quint4|qint2"
 
-def linear_op(name: str, channel_axis: int, ignores: str = "", **declared: Any) -> Callable[[F], F]:
-    """Registers a rule for every scheme that `weighted_sum` computes."""
-    ignores += " quantized_bias_type"  # The bias tensor's own type says the same.
+
+def linear_op(
+    name: str,
+    channel_axis: int,
+    operands: str = "{x}, {w}, {bias}",
+    ignores: str = "",
+    **declared: Any,
+) -> Callable[[F], F]:
+    """Registers a rule for every scheme that `WeightedSum` computes."""
+    weights = f"{NARROW_WEIGHTS}@{channel_axis}"
+    schemes = [
+        ("float32", "float32", "float32?", "float32"),
+        ("float32", weights, "float32?", "float32"),
+        ("q8", weights, "bias int32?", "q"),
+        ("qint16", f"qint16|{weights}", "bias int32|int64?", "q"),
+    ]
 
     def register(function: F) -> F:
-        for signature in (
-            "float32, float32, float32? -> float32",
-            f"T, T@{channel_axis}, bias int32? -> T",
-        ):
-            op(name, signature, T="q8", ignores=ignores, **declared)(function)
+        for x, w, bias, out in schemes:
+            signature = f"{operands.format(x=x, w=w, bias=bias)} -> {out}"
+            op(name, signature, ignores=f"quantized_bias_type {ignores}", **declared)(function)
         return function
 
     return register
 
 
-def reshaped(x: Operand, shape: Sequence[int]) -> Operand:
-    if isinstance(x, Quantized):
-        return Quantized(x.codes.reshape(shape), x.encoding)
-    return x.reshape(shape)
+def rearranged(x: Operand, move: Callable[[Array], Array]) -> Operand:
+    return replace(x, codes=move(x.codes)) if isinstance(x, Quantized) else move(x)
 
 
-def weighted_sum(
-    kernel: Callable[..., Array], x: Operand, w: Operand, bias: Array | None, to: Output, depth: int
-) -> Array:
-    """`kernel(x, w) + bias`, where each sum has `depth` terms."""
-    if bias is not None:
-        bias = bias.reshape(-1)
-        if bias.size * depth != math.prod(w.shape):
-            raise InputError("its bias needs one entry for each output channel")
-    if not isinstance(x, Quantized) or not isinstance(w, Quantized):
-        return kernel(Factor(x), Factor(w), bias, finish=to.activation)
-    limit = depth * x.limit * w.limit + _largest(bias)
+def codes_of(x: Operand | None) -> Any:
+    return x.codes if isinstance(x, Quantized) else x
 
-    def requantize(sums: Array) -> Array:
-        return to.codes(sums, per_channel(x.scale * w.scale, sums), limit)
 
-    factors = Factor(x.codes, x.zero_point), Factor(w.codes, w.zero_point)
-    return kernel(*factors, bias, finish=requantize)
+def as_factor(x: Quantized) -> Factor:
+    return Factor(x.codes, x.zero_point)
+
+
+def unchanged(sums: Array) -> Array:
+    return sums
+
+
+def for_each(function: Callable[..., Array], *stacks: Array) -> Array:
+    """`vmap`, but for a stack of one, whose extra axis would lead XLA to a slow kind of product."""
+    if stacks[0].shape[0] == 1:
+        return function(*(stack[0] for stack in stacks))[None]
+    return jax.vmap(function)(*stacks)
+
+
+@dataclass(frozen=True)
+class WeightedSum:
+    kernel: Callable[..., Array]
+    """Takes two factors, a bias, and `finish`."""
+    depth: int
+    """How many terms a sum has at most."""
+    asymmetric: bool = True
+    """How a hybrid op quantizes each entry of its operand's axis 0."""
+    scales_in_turn: bool = False
+    """Whether a hybrid op applies the two scales one after the other, or their product."""
+    wide: bool = True
+    """Whether int16 operands without a bias have 64-bit sums. A bias says so by its type."""
+
+    def __call__(self, x: Operand, w: Operand, bias: Array | None, to: Output) -> Array:
+        if bias is not None:
+            bias = bias.reshape(-1)
+            if bias.size * self.depth != math.prod(w.shape):
+                raise InputError("its bias needs one entry for each output channel")
+        if not isinstance(w, Quantized):
+            return self.kernel(Factor(x), Factor(w), bias, finish=to.activation)
+        if not isinstance(x, Quantized):
+            products = self.hybrid(x, w)
+            return to.activation(products if bias is None else products + bias)
+        limit = self.depth * x.limit * w.limit + _largest(bias)
+
+        def requantize(sums: Array) -> Array:
+            return to.codes(sums, per_channel(x.scale * w.scale, sums), limit)
+
+        if x.codes.dtype != np.int16:
+            return self.kernel(as_factor(x), as_factor(w), bias, finish=requantize)
+        with jax.enable_x64(True):
+            wide = self.wide if bias is None else bias.dtype == np.int64
+            return requantize(self._by_bytes(x, w, bias, np.int64 if wide else np.int32))
+
+    def hybrid(self, x: Array, w: Quantized) -> Array:
+        """Float sums, from integer ones on an operand that is quantized on the fly."""
+        w_scale = np.float32(w.scale)
+
+        def group_sums(values: Array) -> Array:
+            codes, scale, zero_point = hybrid.quantize_group(
+                values[None], asymmetric=self.asymmetric
+            )
+
+            def dequantize(sums: Array) -> Array:
+                real, by_channel = sums.astype(np.float32), per_channel(w_scale, sums)
+                if self.scales_in_turn:
+                    return unfused(unfused(real * by_channel) * scale)
+                return unfused(real * unfused(scale * by_channel))
+
+            return self.kernel(Factor(codes, zero_point), as_factor(w), None, finish=dequantize)[0]
+
+        return for_each(group_sums, jnp.asarray(x))
+
+    def _by_bytes(self, x: Quantized, w: Quantized, bias: Array | None, dtype: Any) -> Array:
+        """Only int8 products are fast, and exact everywhere, so int16 goes a byte at a time."""
+        terms = [] if bias is None else [bias]
+        for x_byte, x_shift in _bytes_of(x):
+            for w_byte, w_shift in _bytes_of(w):
+                with jax.enable_x64(False):
+                    sums = self.kernel(x_byte, w_byte, None, finish=unchanged)
+                terms.append(sums.astype(dtype) << (x_shift + w_shift))
+        return functools.reduce(operator.add, terms)
+
+
+def _bytes_of(x: Quantized) -> Sequence[tuple[Factor, int]]:
+    if x.codes.dtype != np.int16:
+        return [(as_factor(x), 0)]
+    high = Factor((x.codes >> 8).astype(np.int8), x.zero_point >> 8)
+    return [(high, 8), (Factor(x.codes.astype(np.uint8), x.zero_point & 255), 0)]
 
 
 def _largest(bias: Array | None) -> int:

@@ -1,61 +1,91 @@
-"""Ops that move values and compute none."""
+"""Ops that read shapes, make tensors of a shape, or only change a shape."""
 
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from tfl2jax.arrays import Array, Namespace
+from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.errors import InputError
-from tfl2jax.ir import Tensor
-from tfl2jax.kernels import Kernels
-from tfl2jax.ops.registry import op
-from tfl2jax.quant import Encoding, Output, Quantized, tables
-from tfl2jax.quant.fixed_point import round_away
+from tfl2jax.ops.registry import moves, op
+from tfl2jax.quant import Encoding
 
 
-@op("RESHAPE", "T, static index? -> T", T="any", raw=True)
-def reshape(x: Array, shape: Array | None, *, new_shape: Sequence[int] | None) -> Array:
+def sizes_of(shape: Array) -> list[int]:
+    sizes: list[int] = shape.ravel().tolist()
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise InputError(f"the sizes {sizes} must not be negative")
+    return sizes
+
+
+@op("SHAPE", "shape any -> index", raw=True, ignores="out_type")
+def shape_of(x: Array, *, out: Encoding) -> Array:
+    return np.array(x.shape, object if any(map(jax.export.is_symbolic_dim, x.shape)) else out.dtype)
+
+
+@op("RANK", "shape any -> int32", raw=True)
+def rank_of(x: Array) -> Array:
+    return np.array(x.ndim, np.int32)
+
+
+@op("BROADCAST_ARGS", "static T, static T -> T", T="index")
+def broadcast_shapes(a: Array, b: Array, *, out: Encoding) -> Array:
+    shape = jnp.broadcast_shapes(sizes_of(a), sizes_of(b))
+    return np.array(shape, object if is_symbolic(a, b) else out.dtype)
+
+
+@moves("ZEROS_LIKE", "T -> T", symbolic=False)
+def zeros_like(x: Array, *, out: Encoding, xp: Namespace) -> Array:
+    return xp.full(x.shape, out.zero_point, x.dtype)
+
+
+@moves("FILL", "static index, T -> T")
+def fill(shape: Array, value: Array, *, xp: Namespace) -> Array:
+    return xp.broadcast_to(value.reshape(()), sizes_of(shape))
+
+
+@op("RANGE", "static T, static T, static T -> T", T="float32 index")
+def count_up(start: Array, limit: Array, delta: Array, *, out: Encoding) -> Array:
+    if is_symbolic(start, limit, delta):
+        return jnp.arange(start.item(), limit.item(), delta.item(), out.dtype)
+    if delta == 0 or np.sign(limit - start) == -np.sign(delta):
+        raise InputError(f"steps of {delta} do not lead from {start} to {limit}")
+    # Floats are added up one by one, so their rounding errors grow.
+    steps = np.full(int(np.ceil(abs((limit - start) / delta)).item()), delta, out.dtype)
+    steps[:1] = start
+    return steps.cumsum(dtype=out.dtype)
+
+
+@moves("RESHAPE", "T, static index? -> T")
+def reshape(
+    x: Array, shape: Array | None, *, new_shape: Sequence[int] | None, xp: Namespace
+) -> Array:
     if shape is not None and shape.ndim == 1:
-        return x.reshape(shape.tolist())
+        return xp.reshape(x, shape.tolist())
     # Old converters spell a scalar's shape as [0].
-    return x.reshape(() if new_shape in (None, (0,)) else new_shape)
+    return x.reshape(() if not new_shape or new_shape == (0,) else new_shape)
 
 
-@op("SQUEEZE", "T -> T", T="any", raw=True)
+@moves("SQUEEZE", "T -> T")
 def squeeze(x: Array, *, squeeze_dims: Sequence[int] | None) -> Array:
     if not squeeze_dims:
-        return x.squeeze()
+        return x.reshape([size for size in x.shape if size != 1])
     return x.squeeze(tuple({axis + x.ndim if axis < 0 else axis for axis in squeeze_dims}))
 
 
-@op("PAD", "T, static index -> T", T="any", raw=True)
-def pad(x: Array, paddings: Array, *, out: Encoding, kernels: Kernels, xp: Namespace) -> Array:
-    if paddings.shape != (x.ndim, 2) or (paddings < 0).any():
-        raise InputError(f"it needs two sizes for each axis, none negative: {paddings.tolist()}")
-    fill = np.asarray(out.zero_point, x.dtype)
-    return xp.pad(kernels.materialize(x), paddings.tolist(), constant_values=fill) if x.ndim else x
+@moves("EXPAND_DIMS", "T, static index -> T")
+def expand_dims(x: Array, axis: Array, *, xp: Namespace) -> Array:
+    return xp.expand_dims(x, axis.item())
 
 
-def _joins_other_scales(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
-    out = Encoding.of(outputs[0])
-    if outputs[0].type != "int8" or all(Encoding.of(x).same_as(out) for x in inputs):
-        return None
-    return "int8 operands whose scales or zero points differ from the output's"
+@moves("BROADCAST_TO", "T, static index -> T")
+def broadcast_to(x: Array, shape: Array, *, xp: Namespace) -> Array:
+    return xp.broadcast_to(x, sizes_of(shape))
 
 
-@op("CONCATENATION", "T... -> T", T="quint8")
-def concatenate_rescaled(*parts: Quantized, axis: int, to: Output, xp: Namespace) -> Array:
-    out = to.encoding
-
-    def rescale(x: Quantized) -> Array:
-        ratio = np.float32(x.scale) * (1 / np.float32(out.scale))
-        steps = round_away(x.codes.astype(np.float32) * ratio + np.float32(-x.zero_point) * ratio)
-        return out.codes(steps.astype(np.int32))
-
-    codes = [x.codes if x.encoding.same_as(out) else tables.tabulate(x, rescale) for x in parts]
-    return concatenate(*codes, axis=axis, to=to, xp=xp)
-
-
-@op("CONCATENATION", "T... -> T", T="any", raw=True, unless=_joins_other_scales)
-def concatenate(*parts: Array, axis: int, to: Output, xp: Namespace) -> Array:
-    return to.clamp(xp.concatenate(parts, axis))
+@moves("TILE", "T, static index -> T")
+def tile(x: Array, multiples: Array, *, xp: Namespace) -> Array:
+    if multiples.size != x.ndim:
+        raise InputError("it needs one multiple for each axis")
+    return xp.tile(x, sizes_of(multiples))

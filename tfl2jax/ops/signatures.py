@@ -3,11 +3,14 @@
     T, T@0, bias int32? -> T        T, static index -> T        T... -> T
 
 Each slot is a type variable, a group from `GROUPS`, or kinds joined by `|`. A kind is a tensor
-type, with `q` in front for one that is quantized. `?` makes a slot optional, `...` repeats it, and
+type, with `q` in front if quantized, or `b` if in blocks. `?` makes a slot optional, `...` repeats it, and
 `@0` allows one scale for each entry of axis 0 (`@*`: of any axis). A role may come first:
 
     static   the rule needs the value while tracing, as a NumPy array
+    data     the same, but it is data: a program is not compiled for each value
     bias     in the units of the product of the other operands, whatever scale it declares
+    shape    only its shape is read
+    state    a variable tensor, whose new value the rule returns after its outputs
 """
 
 import re
@@ -19,10 +22,14 @@ from tfl2jax.ir import DTYPES, Tensor
 GROUPS = {
     "index": "int32 int64",
     "q8": "qint8 quint8",
+    "q": "qint8 quint8 qint16",
+    "float": "float32 float16 bfloat16 float64",
+    "signed": "int8 int16 int32 int64",
+    "integer": "int8 int16 int32 int64 uint8 uint16 uint32 uint64",
     "any": " ".join(DTYPES),
 }
 
-_SLOT = re.compile(r"(?:(\w+) )?([\w|]+)(?:@(\d|\*))?(\?|\.\.\.)?")
+_SLOT = re.compile(r"(?:(\w+) )?([\w|]+)(?:@(\d|\*))?(\?)?(\.\.\.)?")
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Slot:
 
     def kind_for(self, tensor: Tensor, raw: bool) -> str | None:
         """The kind as which this slot takes a tensor, if it does."""
+        if tensor.block_quantization:
+            return kind_of(tensor) if kind_of(tensor) in self.kinds else None
         if self.takes_as_quantized(tensor):
             axis = tensor.quantization and tensor.quantization.axis
             fits = axis is None or self.channel_axis in ("*", str(axis))
@@ -49,6 +58,8 @@ class Slot:
 
 
 def kind_of(tensor: Tensor) -> str:
+    if tensor.block_quantization:
+        return f"b{tensor.type}"
     return f"q{tensor.type}" if tensor.is_quantized else tensor.type
 
 
@@ -57,11 +68,11 @@ def parse(text: str, variables: Mapping[str, str]) -> tuple[Slot, ...]:
     for part in filter(None, map(str.strip, text.split(","))):
         if not (match := _SLOT.fullmatch(part)):
             raise ValueError(f"Not a slot: {part!r}")
-        role, name, axis, count = match.groups()
+        role, name, axis, optional, repeats = match.groups()
         words = variables.get(name, name.replace("|", " ")).split()
         kinds = frozenset(kind for word in words for kind in GROUPS.get(word, word).split())
         variable = name if name in variables else None
-        slots.append(Slot(kinds, variable, role, axis, count == "?", count == "..."))
+        slots.append(Slot(kinds, variable, role, axis, bool(optional), bool(repeats)))
     return tuple(slots)
 
 
@@ -71,7 +82,7 @@ def spread(slots: Sequence[Slot], count: int) -> Sequence[Slot]:
     return [slot for slot in slots for _ in range(repeats if slot.repeats else 1)]
 
 
-def fits_count(slots: Sequence[Slot], tensors: Sequence[Tensor | None]) -> bool:
+def fits_count(slots: Sequence[Slot], tensors: Sequence[int | None]) -> bool:
     slots = spread(slots, len(tensors))
     padded = [*tensors, *[None] * (len(slots) - len(tensors))]
     return len(padded) == len(slots) and all(

@@ -1,26 +1,37 @@
-"""Resource variables. A handle is the variable's name, which is known while tracing."""
+"""State: resource variables, variable tensors and random generators, each under a key."""
 
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
-from tfl2jax.ops.control_flow import State
+from tfl2jax.ir import Graph, Node
 from tfl2jax.ops.registry import op
 
+State = dict[str, Array]
 
-@op("VAR_HANDLE", " -> resource")
-def variable_name(*, container: str | None, shared_name: str | None) -> str:
-    return "/".join(filter(None, (container, shared_name)))
+
+def variable_key(graph: Graph, index: int) -> str:
+    return f"{graph.tensors[index].name}#{graph.index}:{index}"
+
+
+def generator_key(graph: Graph, node: Node) -> str:
+    return f"{node.op}#{graph.index}/{node.index}"
+
+
+@op("VAR_HANDLE", " -> resource", ignores="container shared_name")
+def resource_key(*, node: Node) -> str:
+    """A handle is the variable's key, which is known while tracing."""
+    return f"{node.options['container'] or ''}/{node.options['shared_name'] or ''}"
 
 
 @op("READ_VARIABLE", "resource -> any", raw=True)
-def read_variable(name: str, *, state: State) -> Array:
-    if name not in state:
-        raise InputError(f"it reads the variable {name!r} before anything is assigned to it")
-    return state[name]
+def read_variable(key: str, *, state: State) -> Array:
+    if key not in state:
+        raise InputError(f"nothing is ever assigned to the variable {key!r}")
+    return state[key]
 
 
 @op("ASSIGN_VARIABLE", "resource, any -> ", raw=True)
-def assign_variable(name: str, value: Array, *, state: State) -> tuple[()]:
-    state[name] = value
+def assign_variable(key: str, value: Array, *, state: State) -> tuple[()]:
+    state[key] = value
     return ()
 
 

@@ -35,4 +35,4 @@ def without_params(module: Module, params: dict[TensorId, NDArray[Any]]) -> Modu
         )
         return replace(graph, tensors=tuple(tensors))
 
-    return replace(module, graphs=tuple(map(strip, module.graphs)))
+    return module.mapped(strip)

@@ -1,27 +1,39 @@
 """The differentiable form of a quantized graph: the same ops, on real values."""
 
+import itertools
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from tfl2jax.arrays import Array
 from tfl2jax.ir import Graph, Node, Tensor, frozen
 from tfl2jax.ops import find_rule
-from tfl2jax.quant import Encoding
+from tfl2jax.quant import Blocks, Encoding, sparse
 
 
 def to_real(graph: Graph) -> Graph:
     encodings = real_encodings(graph)
-    tensors = (
-        _dequantized(tensor, encodings[index]) if index in encodings else tensor
-        for index, tensor in enumerate(graph.tensors)
-    )
-    nodes = (_real_node(graph, node) for node in graph.nodes)
-    return replace(graph, tensors=tuple(tensors), nodes=tuple(nodes))
+
+    def real(index: int, tensor: Tensor) -> Tensor:
+        if index not in encodings and not tensor.block_quantization:
+            return tensor
+        data = (
+            None
+            if tensor.data is None
+            else frozen(_real_values(graph, tensor, encodings.get(index)))
+        )
+        return Tensor(
+            *(tensor.name, "float32", tensor.shape, tensor.free_axes, tensor.has_rank, data),
+            is_variable=tensor.is_variable,
+        )
+
+    tensors = tuple(itertools.starmap(real, enumerate(graph.tensors)))
+    return replace(graph, tensors=tensors, nodes=tuple(_real_node(graph, n) for n in graph.nodes))
 
 
 def real_encodings(graph: Graph) -> dict[int, Encoding]:
-    """How to read each tensor that stands for real values."""
+    """How to read each tensor that stands for real values. A wide one may be a mere index."""
     encodings = {
         index: Encoding.of(tensor)
         for index, tensor in enumerate(graph.tensors)
@@ -29,24 +41,28 @@ def real_encodings(graph: Graph) -> dict[int, Encoding]:
     }
     for node in graph.nodes:
         slots = rule.slots(node) if (rule := find_rule(graph, node)) else []
+        scaled = [index for slot, index in slots if slot.takes_as_quantized(graph.tensors[index])]
+        for index in (*scaled, *(node.outputs if node.op == "QUANTIZE" else ())):
+            encodings[index] = Encoding.of(graph.tensors[index])
         for bias in (index for slot, index in slots if slot.role == "bias"):
-            scale = math.prod(
-                encodings[i].scale for i in node.operands if i in encodings and i != bias
-            )
+            factors = [index for slot, index in slots if index in scaled and slot.role != "state"]
+            scale = math.prod(encodings[index].scale for index in factors)
             axis = 0 if np.ndim(scale) else None
             encodings.setdefault(bias, Encoding(graph.tensors[bias].dtype, scale, axis=axis))
     return encodings
 
 
-def _dequantized(tensor: Tensor, encoding: Encoding) -> Tensor:
-    data = None if tensor.data is None else frozen(encoding.dequantize(tensor.data))
-    return replace(tensor, type="float32", data=data, quantization=None)
+def _real_values(graph: Graph, tensor: Tensor, encoding: Encoding | None) -> Array:
+    codes = sparse.densify(tensor.data, tensor) if tensor.sparsity else tensor.data
+    if encoding:
+        return encoding.dequantize(codes)
+    return Blocks.of(tensor, codes, dict(enumerate(t.data for t in graph.tensors))).real
 
 
 def _real_node(graph: Graph, node: Node) -> Node:
     if node.op in ("QUANTIZE", "DEQUANTIZE"):
-        return replace(node, op="CAST")
-    if node.options.get("fused_activation_function") != "NONE" or not node.outputs:
+        return replace(node, op="CAST", options={})
+    if node.options.get("fused_activation_function") != "NONE" or len(node.outputs) != 1:
         return node
     # Converters drop a ReLU that the output's range already implies.
     result = graph.tensors[node.outputs[0]]

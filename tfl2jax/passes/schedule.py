@@ -30,6 +30,11 @@ def with_subgraphs(
     return replace(module, graphs=tuple(graphs)), list(used.values())
 
 
+def narrowed(module: Module, graph: Graph, outputs: Sequence[int]) -> Graph:
+    """The part of a scheduled graph that computes some tensors."""
+    return prune(module, replace(graph, outputs=tuple(outputs)), keep_all_state=False)
+
+
 def prune(module: Module, graph: Graph, keep_all_state: bool) -> Graph:
     writers: dict[int | str, list[Node]] = defaultdict(list)
     access = state.accesses(module, graph)

@@ -1,37 +1,67 @@
-"""Finds out which state each node reads and writes."""
+"""Finds a model's state, and which nodes read and write it."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from tfl2jax.ir import Graph, Module, Node
-from tfl2jax.ops.variables import variable_name
+import numpy as np
+from numpy.typing import NDArray
+
+from tfl2jax.ir import DTYPES, Graph, Module, Node
+from tfl2jax.ops.random import GENERATING_OPS, initial_generator
+from tfl2jax.ops.recurrent import SEQUENCE_OPS
+from tfl2jax.ops.variables import generator_key, resource_key, variable_key
+from tfl2jax.quant import Encoding
 
 
 class Access(NamedTuple):
-    reads: frozenset[str] = frozenset()
-    writes: frozenset[str] = frozenset()
+    reads: frozenset[str]
+    writes: frozenset[str]
 
 
 def accesses(module: Module, graph: Graph) -> dict[Node, Access]:
-    """Where a handle comes from another subgraph, it counts as any variable."""
-    names = _handles(graph)
-    every = frozenset(name for other in module.graphs for name in _handles(other).values())
-
-    def access(node: Node) -> Access:
-        if node.op == "CALL_ONCE":
-            return Access()
-        ops = {node.op, *(n.op for inner in module.reachable([node]) for n in inner.nodes)}
-        handle = None if any(True for _ in node.subgraphs) else next(node.operands, None)
-        touched = frozenset([names[handle]]) if handle in names else every
-        return Access(
-            reads=touched if "READ_VARIABLE" in ops else frozenset(),
-            writes=touched if "ASSIGN_VARIABLE" in ops else frozenset(),
-        )
-
-    return {node: access(node) for node in graph.nodes}
+    """What each node touches, itself or in the subgraphs that it runs."""
+    found = dict(_own_accesses(module, graph))
+    for node in graph.nodes:
+        inner = [a for other in module.reachable([node]) for _, a in _own_accesses(module, other)]
+        if inner and node.op != "CALL_ONCE":
+            found[node] = Access(
+                *(frozenset().union(*keys) for keys in zip(found[node], *inner, strict=True))
+            )
+    return found
 
 
-def is_stateful(module: Module, graph: Graph) -> bool:
-    return any(access.reads or access.writes for access in accesses(module, graph).values())
+def _own_accesses(module: Module, graph: Graph) -> Iterator[tuple[Node, Access]]:
+    handles = _handles(graph)
+    for node in graph.nodes:
+        keys = {variable_key(graph, i) for i in node.operands if graph.tensors[i].is_variable}
+        if node.op in GENERATING_OPS:
+            keys.add(generator_key(graph, node))
+        reads, writes = set(keys), set(keys)
+        if node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+            # A handle that comes from another subgraph may be any variable's.
+            key = handles.get(next(node.operands, -1))
+            named = (
+                [key] if key else [k for other in module.graphs for k in _handles(other).values()]
+            )
+            (reads if node.op == "READ_VARIABLE" else writes).update(named)
+        yield node, Access(frozenset(reads), frozenset(writes))
+
+
+def _handles(graph: Graph) -> dict[int, str]:
+    handles = (node for node in graph.nodes if node.op == "VAR_HANDLE")
+    return {tensor: resource_key(node=node) for node in handles for tensor in node.outputs}
+
+
+def stateful_nodes(module: Module, graph: Graph) -> list[Node]:
+    return [node for node, access in accesses(module, graph).items() if any(access)]
+
+
+def takes_whole_sequences(graph: Graph, node: Node) -> bool:
+    """Such a node's state is incidental: a Keras LSTM classifier means each call to start fresh."""
+    if node.op not in SEQUENCE_OPS:
+        return False
+    shape = graph.tensors[next(node.operands)].declared_shape
+    return len(shape) == 3 and shape[not node.options["time_major"]] != 1
 
 
 def initializers(module: Module) -> tuple[int, ...]:
@@ -40,12 +70,20 @@ def initializers(module: Module) -> tuple[int, ...]:
     return tuple(dict.fromkeys(index for node in calls for index in node.subgraphs))
 
 
-def _handles(graph: Graph) -> dict[int, str]:
-    return {
-        tensor: variable_name(
-            container=node.options["container"], shared_name=node.options["shared_name"]
-        )
-        for node in graph.nodes
-        if node.op == "VAR_HANDLE"
-        for tensor in node.outputs
-    }
+def blank_state(module: Module) -> dict[str, NDArray[Any]]:
+    """The whole file's state, before the initializers run."""
+    blank = {}
+    for graph in module.graphs:
+        handles = _handles(graph)
+        for node in graph.nodes:
+            if node.op in GENERATING_OPS:
+                blank[generator_key(graph, node)] = initial_generator(graph, node)
+            if node.op == "ASSIGN_VARIABLE" and len(operands := list(node.operands)) == 2:
+                value = graph.tensors[operands[1]]
+                if operands[0] in handles and value.type in DTYPES:
+                    blank[handles[operands[0]]] = np.zeros(value.shape, value.dtype)
+        for index, tensor in enumerate(graph.tensors):
+            if tensor.is_variable and tensor.type in DTYPES:
+                fill = np.max(Encoding.of(tensor).zero_point) if tensor.type == "int8" else 0
+                blank[variable_key(graph, index)] = np.full(tensor.shape, fill, tensor.dtype)
+    return blank

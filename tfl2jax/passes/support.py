@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tfl2jax.ir import DTYPES, Graph, Node, Tensor
-from tfl2jax.ops import RULES, find_rule
+from tfl2jax.ops import find_rule, rules_for
 from tfl2jax.ops.signatures import kind_of
 from tfl2jax.quant import Profile
 
@@ -34,8 +34,8 @@ def report(found: Iterable[Problem]) -> str:
 
 
 def _reason(graph: Graph, node: Node, profile: Profile) -> str | None:
-    if node.op not in RULES:
-        return "a custom op" if node.op.startswith("CUSTOM:") else "this op is not implemented"
+    if not rules_for(node):
+        return _why_absent(node.op)
     inputs, outputs = graph.tensors_of(node)
     for tensor in filter(None, (*inputs, *outputs)):
         if feature := tensor_feature(tensor):
@@ -51,16 +51,29 @@ def _reason(graph: Graph, node: Node, profile: Profile) -> str | None:
     return None
 
 
+def _why_absent(op: str) -> str:
+    kind, _, name = op.partition(":")
+    if kind != "CUSTOM":
+        return "this op is not implemented"
+    if name.startswith("edgetpu-custom-op"):
+        return "it is a program compiled for the Edge TPU; load the file that it was compiled from"
+    supply = f"supply it as a JAX function, with custom_ops={{{name!r}: function}}"
+    if name.startswith("Flex"):
+        return (
+            f"it is a Flex op, which needs TensorFlow; convert without SELECT_TF_OPS, or {supply}"
+        )
+    return f"it is a custom op; {supply}"
+
+
 def tensor_feature(tensor: Tensor) -> str | None:
     if tensor.type not in DTYPES and tensor.type != "resource":
         return f"has the type {tensor.type}, which JAX does not have"
     if tensor.unknown_feature:
         return f"has {tensor.unknown_feature}"
-    if tensor.sparsity:
-        return "is sparse"
-    if tensor.block_quantization:
-        return "is quantized in blocks"
-    return "is a variable tensor" if tensor.is_variable else None
+    blocks = tensor.block_quantization
+    if blocks and any(size != 1 for size in blocks.block_shape[:-1]):
+        return "is quantized in blocks that span several rows"
+    return None
 
 
 def _describe(tensor: Tensor | None) -> str:

@@ -1,5 +1,7 @@
 """Refuses tensors whose description makes no sense."""
 
+import math
+
 import numpy as np
 
 from tfl2jax.errors import FormatError
@@ -11,8 +13,22 @@ def validate(stored: Graph, graph: Graph) -> None:
     used = {index for node in graph.nodes for index in (*node.operands, *node.outputs)}
     for index in sorted({*used, *graph.inputs, *graph.outputs}):
         tensor = stored.tensors[index]
-        if fault := quantization_fault(tensor):
+        if fault := quantization_fault(tensor) or _structure_fault(stored, tensor):
             raise FormatError(f"tensor {tensor.name!r} has {fault}. Export the model again.")
+
+
+def _structure_fault(graph: Graph, tensor: Tensor) -> str | None:
+    if (tensor.sparsity or tensor.block_quantization) and not tensor.is_constant:
+        return "sparse or blockwise storage, but no data"
+    if blocks := tensor.block_quantization:
+        length = blocks.block_shape[-1] if blocks.block_shape else blocks.block_size
+        for index in {blocks.scales, blocks.zero_points} - {None}:
+            entries = graph.tensors[index or 0]
+            if not entries.is_constant or math.prod(entries.shape) * length != math.prod(
+                tensor.shape
+            ):
+                return f"blocks of {length}, which {entries.name!r} does not match"
+    return None
 
 
 def quantization_fault(tensor: Tensor) -> str | None:

@@ -7,6 +7,7 @@ from tfl2jax.ops import find_rule
 from tfl2jax.passes.statics import static_tensors
 
 _WIDE_TYPES = ("int64", "uint64", "float64", "complex128")
+_INDEXING = ("ARG_MAX", "ARG_MIN", "MULTINOMIAL", "SHAPE", "UNIQUE", "WHERE")
 
 
 def needs_64_bits(graph: Graph) -> bool:
@@ -20,12 +21,19 @@ def fits_32_bits(graph: Graph) -> set[int]:
     """The tensors that hold only 32-bit values, provided that the inputs do."""
     fitting = set(graph.inputs)
     for index, tensor in enumerate(graph.tensors):
-        if tensor.type not in ("int64", "uint64") or (
-            tensor.data is not None and np.all(tensor.data == tensor.data.astype(np.int32))
+        if (
+            tensor.dtype.itemsize < 4
+            or tensor.type == "int32"
+            or (
+                tensor.type == "int64"
+                and tensor.data is not None
+                and np.all(tensor.data == tensor.data.astype(np.int32))
+            )
         ):
             fitting.add(index)
     for node in graph.nodes:
         rule = find_rule(graph, node)
-        if rule and rule.raw and "state" not in rule.keywords and fitting >= set(node.operands):
+        only_moves = rule and rule.raw and rule.symbolic
+        if node.op in _INDEXING or (only_moves and fitting >= set(node.operands)):
             fitting.update(node.outputs)
     return fitting

@@ -1,5 +1,6 @@
 """How a tensor's integer codes stand for real values."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array, namespace
 from tfl2jax.ir import Tensor, code_range
-from tfl2jax.quant.fixed_point import INT32_MIN, round_away
+from tfl2jax.quant.fixed_point import round_away, x86_int32
 
 
 class Activation(NamedTuple):
@@ -42,6 +43,11 @@ def true_divide(x: Array, divisor: Array | float) -> Array:
     with jax.enable_x64(True):
         wide = namespace(x, divisor).asarray(divisor, np.float32).astype(np.float64)
         return (x.astype(np.float64) / wide).astype(np.float32)
+
+
+def unfused(product: Array) -> Array:
+    """Keeps the compiler from joining a product with the next sum, which would skip a rounding."""
+    return namespace(product).where(product == product, product, product.dtype.type(np.nan))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +102,7 @@ class Encoding:
         steps = round_away(true_divide(real, self._along(self.scale, real, np.float32)))
         if saturate:
             return self.codes(xp.nan_to_num(steps).clip(-(2.0**30), 2.0**30).astype(np.int32))
-        return self.codes(xp.where(abs(steps) < 2.0**31, steps, float(INT32_MIN)).astype(np.int32))
+        return self.codes(x86_int32(steps))
 
     def _along(self, values: Any, like: Array, dtype: Any) -> Array:
         values = np.asarray(values, dtype)
@@ -137,3 +143,31 @@ class Quantized:
         """No `abs(steps)` is larger."""
         lowest, highest = self.encoding.limits()
         return int(np.max(np.maximum(highest - self.zero_point, self.zero_point - lowest)))
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A matrix whose rows have one scale, and perhaps one zero point, for each run of entries."""
+
+    codes: Array
+    scales: Array
+    zero_points: Array | None
+
+    @classmethod
+    def of(cls, tensor: Tensor, codes: Array, values: Mapping[int, Array]) -> "Blocks":
+        blocks = tensor.block_quantization
+        assert blocks
+        scales = values[blocks.scales].reshape(*codes.shape[:-1], -1)
+        offsets = None if blocks.zero_points is None else values[blocks.zero_points]
+        return cls(codes, scales, None if offsets is None else offsets.reshape(scales.shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    @property
+    def real(self) -> Array:
+        runs = self.codes.reshape(*self.scales.shape, -1).astype(np.float32)
+        if self.zero_points is not None:
+            runs = runs - self.zero_points[..., None].astype(np.float32)
+        return (runs * self.scales[..., None].astype(np.float32)).reshape(self.shape)

@@ -69,32 +69,27 @@ def constant(real: Any, fraction_bits: int = 31) -> np.int32:
     return np.int32(round(float(real) * (1 << fraction_bits)))
 
 
-def exp_of_negative(a: Array, fraction_bits: int) -> Array:
-    """`exp(a)` in Q0.31, for `a <= 0`."""
-    xp, quarter = namespace(a), 1 << (fraction_bits - 2)
-    # A Taylor series round -1/8 covers the last quarter; each bit of the rest is one factor.
-    last_quarter = (a & (quarter - 1)) - quarter
-    u = shift_left(last_quarter, 31 - fraction_bits) + constant(1 / 8)
-    u2 = multiply(u, u)
-    higher = multiply(shift_right(multiply(u2, u2), 2) + multiply(u2, u), constant(1 / 3))
-    centre = constant(np.exp(-1 / 8))
-    result = centre + multiply(centre, u + shift_right(higher + u2, 1))
-    for power in range(-2, min(5, 31 - fraction_bits)):
-        is_set = ((last_quarter - a) & (1 << (fraction_bits + power))) != 0
-        result = xp.where(is_set, multiply(result, constant(np.exp(-(2.0**power)))), result)
-    return xp.where(a == 0, np.int32(INT32_MAX), result)
+def multiply_16(a: Array, b: Array) -> Array:
+    """`a * b / 2^15`, with ties up, for 16-bit values."""
+    return ((a * b + 2**14) >> 15).clip(None, 2**15 - 1)
 
 
-def two_over_one_plus(a: Array) -> Array:
-    """`2 / (1 + a)` in Q2.29, for Q0.31 `a >= 0`, by three Newton steps."""
-    half = (a >> 1) + 2**30
-    estimate = constant(48 / 17, 29) + multiply(half, constant(-32 / 17, 29))
-    for _ in range(3):
-        estimate = estimate + shift_left(multiply(estimate, 2**29 - multiply(half, estimate)), 2)
-    return estimate
+def shorten(mantissa: Array) -> Array:
+    """A Q0.31 mantissa in Q0.15."""
+    return np.minimum((mantissa.astype(np.int64) + 2**15) >> 16, 2**15 - 1).astype(np.int32)
 
 
-def reciprocal(x: Array, integer_bits: int) -> tuple[Array, Array]:
-    """For `x > 0`, a Q0.31 value and the right shift that turns it into `1 / x`."""
-    zeros = leading_zeros(x)
-    return shift_left(two_over_one_plus((x << zeros) & INT32_MAX), 1), integer_bits - zeros
+def divide_toward_zero(x: Array, divisor: Array | int) -> Array:
+    """As C divides integers, for a positive divisor."""
+    return namespace(x).sign(x) * (abs(x) // divisor)
+
+
+def x86_int32(x: Array) -> Array:
+    """A float cast as on x86, where whatever int32 cannot hold becomes its lowest value."""
+    return namespace(x).where(abs(x) < 2.0**31, x, float(INT32_MIN)).astype(np.int32)
+
+
+def exact_log2(scale: float) -> int | None:
+    """The power of two that a scale is, with the slack that TFLite allows."""
+    power = float(np.log2(scale))
+    return round(power) if abs(power - round(power)) < 1e-3 else None

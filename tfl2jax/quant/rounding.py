@@ -75,7 +75,7 @@ def by_15_bits(
 ) -> Array:
     """A multiplier cut to 15 bits, so that `x` may take up to 48, and one rounding with ties up."""
     mantissa, exponent = fixed_point.split_multiplier(np.divide(scale, out_scale))
-    short = np.minimum((mantissa.astype(np.int64) + 2**15) >> 16, 2**15 - 1)
+    short = fixed_point.shorten(mantissa).astype(np.int64)
     shift = 15 - exponent.astype(np.int64)
     with jax.enable_x64(True):
         return ((x.astype(np.int64) * short + (1 << (shift - 1))) >> shift).astype(np.int32)

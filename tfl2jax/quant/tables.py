@@ -1,12 +1,15 @@
 """Functions of one quantized value, as lookup tables that are built on the host."""
 
+import ctypes
+import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from tfl2jax.arrays import Array, namespace
 from tfl2jax.quant.encoding import Encoding, Quantized
-from tfl2jax.quant.fixed_point import round_away
+from tfl2jax.quant.fixed_point import round_away, x86_int32
 
 HostFunction = Callable[[Array], Array]
 
@@ -25,16 +28,41 @@ def tabulate(x: Quantized, function: Callable[[Quantized], Array]) -> Array:
     return look_up(table, x.codes.astype(np.int32) - lowest)
 
 
-def through_float32(x: Quantized, function: HostFunction, out: Encoding) -> Array:
-    """TFLite's 8-bit tables, which multiply by the reciprocal of the output scale."""
+def through_table(x: Quantized, function: HostFunction, out: Encoding) -> Array:
+    """A float32 function, by the table that TFLite builds for codes of this width."""
+    if out.dtype == np.int16:
+        table = interpolation_table(function, x.encoding, out, np.float32)
+        return interpolate(table, x.codes.astype(np.int32)).astype(np.int16)
 
     def entries(x: Quantized) -> Array:
-        steps = round_away(function(x.real) * (1 / np.float32(out.scale)))
-        return out.codes(steps.clip(-(2**30), 2**30).astype(np.int32))
+        return out.codes(x86_int32(round_away(function(x.real) * (1 / np.float32(out.scale)))))
 
     return tabulate(x, entries)
 
 
-def rounded_once(function: HostFunction) -> HostFunction:
-    """The correctly rounded float32 form of a function, which is the same on every machine."""
-    return lambda x: function(x.astype(np.float64)).astype(np.float32)
+def interpolation_table(function: HostFunction, of: Encoding, to: Encoding, dtype: Any) -> Array:
+    """513 points, each moved by half the error that a straight line makes after it."""
+    (start, stop), (lowest, highest) = (
+        dtype(side.scale) * np.array([-32768 - side.zero_point, 32767 - side.zero_point], dtype)
+        for side in (of, to)
+    )
+    step, gain = (stop - start) / 512, 65536 / (highest - lowest)
+    points = start + np.arange(513, dtype=dtype) * step
+    values, middles = function(points) * gain, function(points[:-1] + step / 2) * gain
+    entries = round_away(values[:-1])
+    errors = round_away((values[1:] + entries) / 2) - round_away(middles)
+    table = np.append(entries - round_away(errors / 2), round_away(function(stop[None]) * gain))
+    return np.nan_to_num(table, nan=32767).clip(-32768, 32767).astype(np.int32)
+
+
+def interpolate(table: Array, codes: Array) -> Array:
+    index = 256 + (codes >> 7)
+    slope = look_up(np.diff(table).astype(np.int16).astype(np.int32), index)
+    return look_up(table, index) + ((slope * (codes & 127) + 64) >> 7)
+
+
+def in_c(name: str) -> HostFunction:
+    """A float32 function of the C library. LiteRT's tables come from it, last-bit errors and all."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
+    function = prototype((name, ctypes.CDLL("ucrtbase" if os.name == "nt" else None)))
+    return np.vectorize(function, otypes=[np.float32])

@@ -1,0 +1,136 @@
+"""Programs that loop over many calls. The count is an argument, so one program serves any."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.typing import NDArray
+
+from tfl2jax.arrays import Array
+from tfl2jax.model.programs import Trace, size_in_bytes
+
+_TILE_BYTES = 2**19
+"""The largest value of a tile should stay in a core's cache."""
+_CHUNK_BYTES = 2**22
+_CHUNK_WORK_BYTES = 2**34
+_ALIGNMENT = 64
+
+Body = Callable[[Sequence[Array], Any, Any], tuple[Any, Any]]
+"""From the constants, a carry and one slice of the inputs to a carry and one slice of outputs."""
+
+
+class _Chunked:
+    """Runs a body over up to `length` slices."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        body: Body,
+        length: int,
+        carry: Any,
+        inputs: Any,
+        outputs: Any,
+        shares_cores: bool,
+    ):
+        def stacked(value: Any) -> Any:
+            return jax.ShapeDtypeStruct((length, *value.shape), value.dtype)
+
+        def loop(constants: Sequence[Array], count: Array, carry: Any, inputs: Any) -> Any:
+            def step(index: Array, both: Any) -> Any:
+                carry, new = body(constants, both[0], jax.tree.map(lambda x: x[index], inputs))
+                store = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+                return carry, jax.tree.map(store, both[1], lax.optimization_barrier(new))
+
+            empty = jax.tree.map(lambda x: jnp.zeros_like(stacked(x)), outputs)
+            return lax.fori_loop(np.int32(0), count, step, (carry, empty))
+
+        self.constants = trace.constants
+        arguments = np.int32(0), carry, jax.tree.map(stacked, inputs)
+        self.executable = trace.compile(loop, *arguments, shares_cores=shares_cores)
+
+    def __call__(self, count: int, carry: Any, inputs: Any) -> Any:
+        return self.executable(self.constants, np.int32(count), carry, inputs)
+
+
+class Loop:
+    """Up to `capacity` independent calls, `tile` at a time."""
+
+    def __init__(self, trace: Trace):
+        self.faults = trace.faults
+        self.tile, self.capacity = tile, capacity = _tiling(trace)
+
+        def tiled(tree: Any) -> Any:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct((tile, *x.shape), x.dtype), tree)
+
+        def body(constants: Sequence[Array], _: None, inputs: Any) -> tuple[None, Any]:
+            replay = functools.partial(trace.replay, constants, None)
+            if tile > 1:
+                return None, jax.vmap(replay, axis_size=tile)(inputs)
+            # XLA turns a product with two leading axes of size 1 into a slow kind.
+            results = replay(jax.tree.map(lambda x: x[0], inputs))
+            return None, jax.tree.map(lambda x: jnp.expand_dims(x, 0), results)
+
+        edges = tiled(trace.arguments[1]), tiled(trace.results)
+        self._run = _Chunked(trace, body, capacity // tile, None, *edges, shares_cores=True)
+
+    def __call__(self, count: int, inputs: Any) -> Any:
+        """Takes and returns NumPy arrays that hold `count` samples."""
+        tiles, lead = -(-count // self.tile), (self.capacity // self.tile, self.tile)
+
+        def staged(x: NDArray[Any]) -> NDArray[Any]:
+            return _staged(x, tiles * self.tile, self.capacity).reshape(*lead, *x.shape[1:])
+
+        _, results = self._run(tiles, None, jax.tree.map(staged, inputs))
+        return jax.tree.map(
+            lambda x: np.asarray(x).reshape(self.capacity, *x.shape[2:])[:count], results
+        )
+
+
+class Stream:
+    """Up to `capacity` steps, each from the state that the one before has left."""
+
+    def __init__(self, trace: Trace):
+        self.faults, (state, inputs) = trace.faults, trace.arguments
+        outputs = trace.results._replace(state=None)
+        edges = 1 + sum(map(size_in_bytes, jax.tree.leaves((inputs, outputs))))
+        self.capacity = int(np.clip(_CHUNK_BYTES // 8 // edges, 1, 1024))
+
+        def body(constants: Sequence[Array], state: Any, inputs: Any) -> tuple[Any, Any]:
+            evaluation = trace.replay(constants, state, inputs)
+            return evaluation.state, evaluation._replace(state=None)
+
+        self._run = _Chunked(trace, body, self.capacity, state, inputs, outputs, shares_cores=False)
+
+    def __call__(self, count: int, state: Any, inputs: Any) -> Any:
+        staged = jax.tree.map(lambda x: _staged(x, count, self.capacity), inputs)
+        state, results = self._run(count, state, staged)
+        return jax.tree.map(lambda x: np.asarray(x)[:count], results)._replace(state=state)
+
+
+def _staged(samples: NDArray[Any], used: int, capacity: int) -> NDArray[Any]:
+    """An array of `capacity` samples, in which the last real one repeats up to `used`."""
+    if len(samples) == capacity:
+        return samples
+    # XLA:CPU reads aligned memory in place, so the unused part is never touched.
+    shape = capacity, *samples.shape[1:]
+    memory = np.empty(math.prod(shape) * samples.itemsize + _ALIGNMENT, np.uint8)
+    staged = np.ndarray(shape, samples.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    staged[: len(samples)], staged[len(samples) : used] = samples, samples[-1:] if used else 0
+    return staged
+
+
+def _tiling(trace: Trace) -> tuple[int, int]:
+    """How many samples to compute at once, and how many to hand over in one call."""
+    sizes = [1, *trace.stored_bytes()]
+    edges = 1 + sum(map(size_in_bytes, jax.tree.leaves((trace.arguments, trace.results))))
+    if trace.backend.platform != "cpu":
+        capacity = max(min(2**26 // edges, 2**29 // max(sizes), 4096), 1)
+        return max(capacity // 4, 1), max(capacity // 4, 1) * min(capacity, 4)
+    tile = 1 << max(min(_TILE_BYTES // max(sizes), 256).bit_length() - 1, 0)
+    capacity = min(_CHUNK_BYTES // edges, _CHUNK_WORK_BYTES // sum(sizes), 2**14)
+    return tile, tile * max(capacity // tile, 1)

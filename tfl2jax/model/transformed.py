@@ -1,0 +1,74 @@
+"""Calls inside the caller's own `jit`, `vmap` or `grad`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax
+from jax import lax
+
+from tfl2jax.arrays import Array, is_traced
+from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
+from tfl2jax.model import batching
+from tfl2jax.model.plan import Evaluation, Plan
+from tfl2jax.model.static import Input, Static
+from tfl2jax.ops.variables import State
+from tfl2jax.passes import widths
+from tfl2jax.passes.statics import may_be_static
+
+Mode = Literal["once", "mapped", "scanned"]
+Transformed = Callable[[Mode, State | None, Sequence[Input]], Evaluation]
+
+
+def jitted(plan: Plan, leaves: Sequence[Array], *, has_traced_leaves: bool) -> Transformed:
+    """Known weights are packed while tracing. Traced ones are packed in the graph."""
+    if has_traced_leaves:
+        return functools.partial(_with_traced_leaves, plan, leaves)
+
+    def tfl2jax_model(mode: Mode, state: State | None, inputs: Sequence[Input]) -> Evaluation:
+        return _evaluate(plan, leaves, mode, state, inputs)
+
+    return jax.jit(tfl2jax_model, static_argnums=0)
+
+
+def known_if_small(x: Input) -> Input:
+    """A concrete count or switch may steer a loop or a branch, and the caller's trace fixes it anyway."""
+    if x is None or isinstance(x, Static) or is_traced(x) or x.dtype.kind not in "ib":
+        return x
+    return Static(x) if x.size == 1 and may_be_static(x.shape, x.dtype) else x
+
+
+def _evaluate(
+    plan: Plan, leaves: Sequence[Array], mode: Mode, state: State | None, inputs: Sequence[Input]
+) -> Evaluation:
+    def using(kernels: Kernels) -> Evaluation:
+        once = functools.partial(plan.evaluate, leaves, kernels)
+        if mode == "once":
+            return once(state, inputs)
+        if mode == "scanned":
+            last, results = lax.scan(lambda state, x: once(state, x)[1::-1], state, inputs)
+            return Evaluation(results, last, None)
+        samples = jax.tree.map(lambda x: x[:, None], inputs)
+        results = jax.vmap(lambda x: once(None, x).results)(samples)
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), samples)
+        return Evaluation(batching.drop_batch_axes(plan, one, results), None, None)
+
+    # The platform is only known when the caller's program is lowered.
+    evaluation: Evaluation = lax.platform_dependent(
+        cpu=functools.partial(using, TUNED_CPU), default=functools.partial(using, PORTABLE)
+    )
+    return evaluation._replace(results=_narrowed(plan, evaluation.results))
+
+
+_with_traced_leaves = jax.jit(_evaluate, static_argnums=(0, 2))
+
+
+def _narrowed(plan: Plan, results: Sequence[Array]) -> list[Array]:
+    """A traced integer that might not fit keeps its 64 bits, since nothing could raise."""
+    fitting = widths.fits_32_bits(plan.graph) if plan.needs_64_bits else ()
+    return [
+        x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
+        if index in fitting or x.dtype.kind in "fc"
+        else x
+        for index, x in zip(plan.graph.outputs, results, strict=True)
+    ]

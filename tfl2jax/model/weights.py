@@ -1,0 +1,53 @@
+"""Checks and safeguards the arrays that a caller gives as a model's weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tfl2jax.arrays import Array, is_traced
+from tfl2jax.errors import InputError
+from tfl2jax.ir import TensorId, frozen
+from tfl2jax.model.blueprint import Blueprint
+
+
+def unchanging(leaf: Any) -> Any:
+    """A copy of an array that its owner could still write to, which would leave caches stale."""
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    owner = leaf
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    memory = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
+    is_safe = not owner.flags.writeable and isinstance(memory, bytes | None)
+    return leaf if is_safe else frozen(leaf)
+
+
+def checked(blueprint: Blueprint, leaves: Sequence[Any]) -> list[Array]:
+    """The leaves in their params' own types: NumPy arrays, unless they are traced."""
+    return [_checked(blueprint, *pair) for pair in zip(blueprint.params, leaves, strict=True)]
+
+
+def _checked(blueprint: Blueprint, at: TensorId, leaf: Any) -> Array:
+    shape, dtype = blueprint.params[at]
+    leaf = leaf if is_traced(leaf) else np.asarray(leaf)
+    if leaf.shape == shape and (
+        leaf.dtype == dtype
+        or (is_traced(leaf) and leaf.dtype.kind == dtype.kind and dtype.itemsize == 8)
+    ):
+        return leaf
+    are_floats = all(jnp.issubdtype(kind, np.floating) for kind in (dtype, leaf.dtype))
+    are_integers = leaf.dtype.kind in "iu" and not jnp.issubdtype(dtype, np.inexact)
+    fits = (
+        are_integers
+        and not is_traced(leaf)
+        and (leaf.astype(dtype).astype(leaf.dtype) == leaf).all()
+    )
+    if leaf.shape == shape and (are_floats or fits):
+        return leaf.astype(dtype)
+    hint = " To train a quantized model, load it with arithmetic='float'." * (dtype.kind in "iu")
+    raise InputError(
+        f"The param {blueprint.keys[at]!r} is {dtype.name}{list(shape)}, but got "
+        f"{leaf.dtype.name}{list(leaf.shape)} values, which it cannot hold.{hint}"
+    )

@@ -1,0 +1,191 @@
+"""Elementwise arithmetic on two operands, which broadcast."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array, Namespace, is_symbolic
+from tfl2jax.ops.registry import Require, op
+from tfl2jax.quant import Output, Quantized, fixed_point, functions
+from tfl2jax.quant.fixed_point import multiply, shift_right
+from tfl2jax.quant.rounding import Promise
+
+Combine = Callable[[Array, Array], Array]
+
+
+@op(
+    "ADD",
+    "T, T -> T",
+    T="float integer",
+    symbolic=True,
+    ignores="pot_scale_int16",
+    combine=operator.add,
+)
+@op(
+    "SUB",
+    "T, T -> T",
+    T="float integer",
+    symbolic=True,
+    ignores="pot_scale_int16",
+    combine=operator.sub,
+)
+@op("MUL", "T, T -> T", T="float integer complex64", symbolic=True, combine=operator.mul)
+def arithmetic(a: Array, b: Array, *, combine: Combine, to: Output) -> Array:
+    result = combine(a, b)
+    return result if is_symbolic(a, b) else to.activation(result)
+
+
+def apply(a: Array, b: Array, *, name_in_numpy: str, xp: Namespace) -> Array:
+    return getattr(xp, name_in_numpy)(a, b)
+
+
+for _op, _name, _kinds in (
+    ("ATAN2", "arctan2", "float"),
+    ("BITWISE_XOR", "bitwise_xor", "integer"),
+    ("LOGICAL_AND", "logical_and", "bool"),
+    ("LOGICAL_OR", "logical_or", "bool"),
+    ("POW", "power", "float"),
+    ("STABLEHLO_ADD", "add", "float integer"),
+    ("STABLEHLO_AND", "bitwise_and", "integer bool"),
+    ("STABLEHLO_MAXIMUM", "maximum", "float integer bool"),
+    ("STABLEHLO_MINIMUM", "minimum", "float integer bool"),
+    ("STABLEHLO_MULTIPLY", "multiply", "float integer"),
+    ("STABLEHLO_SHIFT_LEFT", "left_shift", "integer"),
+):
+    op(_op, "T, T -> T", T=_kinds, name_in_numpy=_name)(apply)
+
+
+@op("MAXIMUM", "T, T -> T", T="float integer", raw=True, symbolic=True, is_max=True)
+@op("MINIMUM", "T, T -> T", T="float integer", raw=True, symbolic=True, is_max=False)
+def extremum(a: Array, b: Array, *, is_max: bool, xp: Namespace) -> Array:
+    if is_symbolic(a, b):
+        return np.frompyfunc(jax.core.max_dim if is_max else jax.core.min_dim, 2, 1)(a, b)
+    return xp.maximum(a, b) if is_max else xp.minimum(a, b)
+
+
+@op("ADD_N", "T... -> T", T="float integer")
+def add_all(*terms: Array) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+@op("SQUARED_DIFFERENCE", "T, T -> T", T="float signed")
+def squared_difference(a: Array, b: Array) -> Array:
+    return (a - b) * (a - b)
+
+
+@op("DIV", "T, T -> T", T="float")
+def divide(a: Array, b: Array, *, to: Output) -> Array:
+    return to.activation(a / b)
+
+
+@op("DIV", "T, T -> T", T="signed")
+def divide_integers(a: Array, b: Array, *, to: Output, require: Require) -> Array:
+    """It rounds down, not toward zero."""
+    require(b != 0, "a division by zero")
+    return to.activation(a // b)
+
+
+@op("FLOOR_DIV", "T, T -> T", T="float")
+def divide_down(a: Array, b: Array, *, xp: Namespace) -> Array:
+    # A quotient that only rounds up to a whole number does not count as one.
+    with jax.enable_x64(True):
+        wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+        nearest = xp.rint(wide_a / wide_b)
+        return xp.where(nearest * wide_b == wide_a, nearest, xp.floor(wide_a / wide_b)).astype(
+            a.dtype
+        )
+
+
+@op("FLOOR_DIV", "T, T -> T", T="signed", symbolic=True, combine=operator.floordiv)
+@op("FLOOR_MOD", "T, T -> T", T="float signed", symbolic=True, combine=operator.mod)
+def floored(a: Array, b: Array, *, combine: Combine, require: Require) -> Array:
+    if b.dtype.kind == "i":
+        require(b != 0, "a division by zero")
+    return combine(a, b)
+
+
+@op("POW", "T, T -> T", T="signed")
+def power_of_integers(a: Array, b: Array, *, xp: Namespace, require: Require) -> Array:
+    require(b >= 0, "a negative exponent")
+    return xp.power(a, b)
+
+
+@op("RIGHT_SHIFT", "T, T -> T", T="integer")
+def right_shift(a: Array, b: Array) -> Array:
+    return a >> b.clip(0, 8 * a.dtype.itemsize - 1)
+
+
+@op("ADD", "T, T -> T", T="q", combine=operator.add)
+@op("SUB", "T, T -> T", T="q", combine=operator.sub)
+def add_quantized(
+    a: Quantized, b: Quantized, *, combine: Combine, pot_scale_int16: bool, to: Output
+) -> Array:
+    powers = [fixed_point.exact_log2(scale) for scale in (a.scale, b.scale, to.encoding.scale)]
+    shifts = [
+        powers[2] - power for power in powers[:2] if power is not None and powers[2] is not None
+    ]
+    if to.bits == 16 and pot_scale_int16 and len(shifts) == 2 and min(shifts) == 0:
+        steps = combine(
+            shift_right(a.steps, min(shifts[0], 31)), shift_right(b.steps, min(shifts[1], 31))
+        )
+        return to.encoding.codes(steps, to.activation)
+    bits = 15 if to.bits == 16 else 20
+    terms, scale = _on_one_scale(a, b, to, bits)
+    return to.codes(combine(*terms), scale, limit=max(a.limit, b.limit) << bits)
+
+
+def _on_one_scale(a: Quantized, b: Quantized, to: Output, bits: int) -> tuple[list[Array], float]:
+    """Both operands as multiples of a scale that is about `bits` bits finer, and that scale."""
+    common = 2 * max(a.scale, b.scale)
+    terms = [
+        x.steps << (bits - 1)
+        if 2 * x.scale == common
+        else to.rounding(x.steps << bits, x.scale, common, Promise(x.limit << bits))
+        for x in (a, b)
+    ]
+    return terms, common / 2**bits
+
+
+@op("SQUARED_DIFFERENCE", "T, T -> T", T="q")
+def squared_difference_quantized(a: Quantized, b: Quantized, *, to: Output) -> Array:
+    if to.bits == 16:
+        common = 2 * max(a.scale, b.scale)
+        terms, scale = [to.rounding(x.steps, x.scale, common) for x in (a, b)], common
+    else:
+        terms, scale = _on_one_scale(a, b, to, bits=7)
+    return to.codes(squared_difference(*terms), scale * scale)
+
+
+@op("MUL", "T, T -> T", T="q")
+def multiply_quantized(a: Quantized, b: Quantized, *, to: Output) -> Array:
+    return to.codes(a.steps * b.steps, a.scale * b.scale, a.limit * b.limit)
+
+
+@op("MUL", "qint16, qint16 -> q8")
+def multiply_to_8_bits(a: Quantized, b: Quantized, *, to: Output) -> Array:
+    """A recurrent cell's last step, whose kernel takes all three for fractions of one."""
+    return to.encoding.codes(
+        shift_right(fixed_point.multiply_16(a.steps, b.steps), 8), to.activation
+    )
+
+
+@op("DIV", "T, T -> T", T="q")
+def divide_quantized(a: Quantized, b: Quantized, *, to: Output, require: Require) -> Array:
+    require(b.steps != 0, "a division by zero")
+    dividend = jnp.where(b.steps < 0, -a.steps, a.steps)
+    inverse, shift = functions.reciprocal(jnp.maximum(abs(b.steps), 1), integer_bits=31)
+    room = lax.clz(jnp.where(dividend < 0, -2 * dividend - 1, 2 * dividend + 1))
+    mantissa, exponent = fixed_point.split_multiplier(a.scale / (b.scale * to.encoding.scale))
+    quotient, shift = (
+        multiply(multiply(dividend << room, inverse), mantissa),
+        shift + room - exponent,
+    )
+    # Past 31 bits LiteRT's shift wraps round, on devices too.
+    wrapped = (quotient >> (shift & 31)) + (quotient >= 0).astype(np.int32)
+    steps = jnp.where(shift > 31, wrapped, shift_right(quotient, shift.clip(0, 31)))
+    return to.encoding.codes(steps.clip(-(2**30), 2**30), to.activation)

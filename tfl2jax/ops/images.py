@@ -1,0 +1,129 @@
+"""Resizing. Positions are worked out on the host, with the rounding of LiteRT's kernels."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tfl2jax.arrays import Array
+from tfl2jax.errors import InputError
+from tfl2jax.kernels import Kernels
+from tfl2jax.ops.registry import moves, op
+from tfl2jax.quant.encoding import unfused
+from tfl2jax.quant.fixed_point import round_away, shift_right
+
+
+class Axis(NamedTuple):
+    axis: int
+    size: Any
+    new_size: Any
+    align_corners: bool
+    half_pixel_centers: bool
+
+    @property
+    def xp(self) -> Any:
+        return jnp if any(map(jax.export.is_symbolic_dim, (self.size, self.new_size))) else np
+
+    @property
+    def spans(self) -> tuple[Array, Array]:
+        """The two lengths whose ratio is the scale."""
+        size, new_size = (self.xp.asarray(n, np.int32) for n in (self.size, self.new_size))
+        aligned = ((new_size > 1) & self.align_corners).astype(np.int32)
+        return size - aligned, new_size - aligned
+
+    def centres(self) -> Array:
+        """In float32, where each new pixel lies among the old ones."""
+        old, new = (span.astype(np.float32) for span in self.spans)
+        pixels = self.xp.arange(self.new_size, dtype=np.float32)
+        return (pixels + np.float32(0.5 * self.half_pixel_centers)) * (old / new)
+
+    def take(self, x: Array, indices: Array) -> Array:
+        return jnp.take(x, self.inside(indices), self.axis, mode="clip")
+
+    def inside(self, indices: Array) -> Array:
+        return indices.astype(np.int32).clip(0, self.size - 1)
+
+    def along(self, vector: Array) -> Array:
+        return vector.reshape(-1, *[1] * (3 - self.axis))
+
+    def float_neighbours(self) -> tuple[Array, Array, Array]:
+        """The pixels before and after each new one, and the weight of the second."""
+        position = self.centres() - np.float32(0.5 * self.half_pixel_centers)
+        before, after = self.inside(self.xp.floor(position)), self.inside(self.xp.ceil(position))
+        return before, after, self.along(position - before.astype(np.float32))
+
+    def fixed_neighbours(self) -> tuple[Array, Array, Array]:
+        """The same, with weights in 1024ths."""
+        old, new = self.spans
+        step = (1024 * old + new // 2) // new
+        position = self.xp.arange(self.new_size, dtype=np.int32) * step
+        position = position + (step // 2 - 512 if self.half_pixel_centers else 0)
+        before, after = self.inside(position // 1024), self.inside((position + 1023) // 1024)
+        return before, after, self.along(position - 1024 * before)
+
+
+def _axes(x: Array, size: Array, *options: bool) -> Iterator[Axis]:
+    """Width first: it gathers short runs, which is cheaper while there are few rows."""
+    height, width = size.ravel().tolist()
+    if x.ndim != 4 or any(isinstance(n, int) and n < 1 for n in (height, width, *x.shape[1:3])):
+        raise InputError(f"it needs an image, and a positive size: {[height, width]}")
+    yield Axis(2, x.shape[2], width, *options)
+    yield Axis(1, x.shape[1], height, *options)
+
+
+@moves("RESIZE_NEAREST_NEIGHBOR", "T, static int32 -> T", symbolic=False)
+def resize_nearest(
+    x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool
+) -> Array:
+    for axis in _axes(x, size, align_corners, half_pixel_centers):
+        x = axis.take(x, round_away(axis.centres()) if align_corners else axis.centres())
+    return x
+
+
+@op("RESIZE_BILINEAR", "T, static int32 -> T", T="float32")
+def resize_bilinear(
+    x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
+) -> Array:
+    for axis in _axes(x, size, align_corners, half_pixel_centers):
+        (before, after, weight), x = axis.float_neighbours(), kernels.materialize(x)
+        x = axis.take(x, before) * (1 - weight) + axis.take(x, after) * weight
+    return x
+
+
+@op("RESIZE_BILINEAR", "T, static int32 -> T", T="uint8", raw=True)
+def resize_bilinear_unsigned(
+    x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
+) -> Array:
+    """In float32, whose rounding makes the order of the four terms matter."""
+    across, down = _axes(x, size, align_corners, half_pixel_centers)
+    total, x = np.float32(0), kernels.materialize(x)
+    *columns, right = across.float_neighbours()
+    *rows, lower = down.float_neighbours()
+    for column, by_column in zip(columns, (1 - right, right), strict=True):
+        widened = kernels.materialize(across.take(x, column))
+        for row, by_row in zip(rows, (1 - lower, lower), strict=True):
+            corner = down.take(widened, row).astype(np.float32)
+            total = total + unfused(unfused(corner * by_row) * by_column)
+    return (total + 0.5).astype(np.uint8)
+
+
+@op("RESIZE_BILINEAR", "T, static int32 -> T", T="int8 int16", raw=True)
+def resize_bilinear_signed(
+    x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
+) -> Array:
+    def resized(values: Array) -> Array:
+        for axis in _axes(values, size, align_corners, half_pixel_centers):
+            (before, after, weight), values = axis.fixed_neighbours(), kernels.materialize(values)
+            first, second = (axis.take(values, i).astype(np.int32) for i in (before, after))
+            values = first * (1024 - weight) + second * weight
+        return values
+
+    if x.dtype == np.int8:
+        return shift_right(resized(x), 20).astype(x.dtype)
+    # The sum needs 36 bits, so each byte is resized by itself.
+    low = resized(x & 255)
+    high = resized(x >> 8) + (low >> 8)
+    is_tie_below_zero = (high < 0) & ((low & 255) == 0)
+    return ((high + 2**11 - is_tie_below_zero.astype(np.int32)) >> 12).astype(x.dtype)

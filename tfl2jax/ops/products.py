@@ -1,0 +1,153 @@
+"""Matrix products."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tfl2jax.arrays import Array, namespace
+from tfl2jax.ir import Graph, Node
+from tfl2jax.kernels import Factor, Kernels
+from tfl2jax.kernels.portable import add_bias
+from tfl2jax.ops.registry import op
+from tfl2jax.ops.schemes import (
+    NARROW_WEIGHTS,
+    Operand,
+    WeightedSum,
+    codes_of,
+    for_each,
+    linear_op,
+    rearranged,
+    unchanged,
+)
+from tfl2jax.quant import Blocks, Output, hybrid, rounding
+
+_PLAIN_DENSE = {"weights_format": ["DEFAULT"], "quant_spec": [None, b""]}
+
+
+def _rows(x: Operand, depth: int) -> Operand:
+    return rearranged(x, lambda values: values.reshape(math.prod(x.shape) // depth, depth))
+
+
+@linear_op("FULLY_CONNECTED", channel_axis=0, only=_PLAIN_DENSE)
+def fully_connected(
+    x: Operand,
+    w: Operand,
+    bias: Array | None,
+    *,
+    keep_num_dims: bool,
+    asymmetric_quantize_inputs: bool,
+    quantized_bias_type: str,
+    graph: Graph,
+    node: Node,
+    kernels: Kernels,
+    to: Output,
+) -> Array:
+    (outputs, depth), weights = w.shape, graph.tensors_of(node)[0][1]
+    if weights and (weights.sparsity or weights.type == "int16"):
+        # These have kernels of their own, which keep to an integer multiplier.
+        to = replace(to, rounding=rounding.twice, wide_rounding=rounding.by_15_bits)
+    wide = quantized_bias_type != "INT32"
+    layer = WeightedSum(kernels.matmul, depth, asymmetric_quantize_inputs, wide=wide)
+    result = layer(_rows(x, depth), w, bias, to)
+    return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
+
+
+@op(
+    "FULLY_CONNECTED",
+    "float32, bint2|bint4|bint8, float32? -> float32",
+    ignores="quantized_bias_type",
+    only=_PLAIN_DENSE,
+)
+def fully_connected_in_blocks(
+    x: Array,
+    w: Blocks,
+    bias: Array | None,
+    *,
+    keep_num_dims: bool,
+    asymmetric_quantize_inputs: bool,
+    graph: Graph,
+    node: Node,
+    kernels: Kernels,
+    to: Output,
+) -> Array:
+    (outputs, depth), weights = w.shape, graph.tensors_of(node)[0][1]
+    # The older form, which has no block shape, is always asymmetric.
+    is_older = not (
+        weights and weights.block_quantization and weights.block_quantization.block_shape
+    )
+
+    def row(values: Array) -> Array:
+        group = hybrid.quantize_group(values, asymmetric=asymmetric_quantize_inputs or is_older)
+        return _block_sums(Factor(group.codes, group.zero_point), w, kernels) * group.scale
+
+    result = to.activation(add_bias(for_each(row, jnp.asarray(_rows(x, depth))), bias))
+    return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
+
+
+def _block_sums(x: Factor, w: Blocks, kernels: Kernels) -> Array:
+    """One row's product with `w`: integer sums within each block, and float ones across them."""
+    outputs, blocks = w.scales.shape
+    runs = w.codes.reshape(outputs, blocks, -1).transpose(1, 2, 0)
+    codes = kernels.materialize(x.values.reshape(blocks, -1))
+    sums = jnp.einsum("bk,bko->bo", codes, runs, preferred_element_type=np.int32)
+    sums = sums - x.zero_point * runs.sum(axis=1, dtype=np.int32)
+    if w.zero_points is not None:
+        totals = (codes.astype(np.int32) - x.zero_point).sum(axis=1, keepdims=True, dtype=np.int32)
+        sums = sums - totals * w.zero_points.T.astype(np.int32)
+    return (sums.astype(np.float32) * w.scales.T.astype(np.float32)).sum(axis=0)
+
+
+@op("BATCH_MATMUL", "T, T -> T", T="float32")
+@op("BATCH_MATMUL", f"float32, {NARROW_WEIGHTS} -> float32")
+@op("BATCH_MATMUL", "T, T -> T", T="q8")
+@op("BATCH_MATMUL", "qint16, qint8|qint16 -> qint16")
+def batch_matmul(
+    a: Operand,
+    b: Operand,
+    *,
+    adj_x: bool,
+    adj_y: bool,
+    asymmetric_quantize_inputs: bool,
+    kernels: Kernels,
+    to: Output,
+) -> Array:
+    def multiply(x: Operand, w: Operand) -> Array:
+        return WeightedSum(kernels.matmul, w.shape[-1], asymmetric_quantize_inputs)(x, w, None, to)
+
+    return _batched(multiply, a, b, adj_x, adj_y)
+
+
+@op("BATCH_MATMUL", "int8, int8 -> int32", raw=True, ignores="asymmetric_quantize_inputs")
+def batch_matmul_to_sums(
+    a: Array, b: Array, *, adj_x: bool, adj_y: bool, kernels: Kernels
+) -> Array:
+    def multiply(x: Array, w: Array) -> Array:
+        return kernels.matmul(Factor(x), Factor(w), None, unchanged)
+
+    return _batched(multiply, a, b, adj_x, adj_y)
+
+
+def _batched(
+    multiply: Callable[[Any, Any], Array], a: Operand, b: Operand, adj_x: bool, adj_y: bool
+) -> Array:
+    """Broadcasts a product of `[M, K]` and `[N, K]` over the leading axes."""
+    x = rearranged(a, lambda values: values.swapaxes(-1, -2)) if adj_x else a
+    w = b if adj_y else rearranged(b, lambda values: values.swapaxes(-1, -2))
+    batch = jnp.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    shape = *batch, x.shape[-2], w.shape[-2]
+    if all(size == 1 for size in w.shape[:-2]):
+        return multiply(_rows(x, x.shape[-1]), _rows(w, w.shape[-1])).reshape(shape)
+
+    def stack(operand: Operand) -> Array:
+        values = codes_of(operand)
+        spread = namespace(values).broadcast_to(values, (*batch, *values.shape[-2:]))
+        return spread.reshape(math.prod(batch), *values.shape[-2:])
+
+    def one(left: Array, right: Array) -> Array:
+        return multiply(rearranged(x, lambda _: left), rearranged(w, lambda _: right))
+
+    return for_each(one, stack(x), stack(w)).reshape(shape)

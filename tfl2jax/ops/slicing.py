@@ -1,0 +1,136 @@
+"""Ops that cut tensors apart and join them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array, Namespace, is_traced
+from tfl2jax.errors import InputError
+from tfl2jax.ir import Graph, Node, Tensor
+from tfl2jax.ops.registry import Require, moves, op
+from tfl2jax.quant import Encoding, Output, Quantized, tables
+from tfl2jax.quant.fixed_point import round_away
+
+
+def _joins_other_scales(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
+    out = Encoding.of(outputs[0])
+    if outputs[0].type != "int8" or all(Encoding.of(x).same_as(out) for x in inputs):
+        return None
+    return "int8 operands whose scales or zero points differ from the output's"
+
+
+@op("CONCATENATION", "T... -> T", T="quint8")
+def concatenate_rescaled(*parts: Quantized, axis: int, to: Output, xp: Namespace) -> Array:
+    out = to.encoding
+
+    def rescale(x: Quantized) -> Array:
+        ratio = np.float32(x.scale) * (1 / np.float32(out.scale))
+        steps = round_away(x.codes.astype(np.float32) * ratio + np.float32(-x.zero_point) * ratio)
+        return out.codes(steps.astype(np.int32))
+
+    codes = [x.codes if x.encoding.same_as(out) else tables.tabulate(x, rescale) for x in parts]
+    return concatenate(*codes, axis=axis, to=to, xp=xp)
+
+
+@moves("CONCATENATION", "T... -> T", unless=_joins_other_scales)
+def concatenate(*parts: Array, axis: int, to: Output, xp: Namespace) -> Array:
+    return to.clamp(xp.concatenate([x if x.ndim else x[None] for x in parts], axis))
+
+
+@moves("PACK", "T... -> T", ignores="values_count")
+def stack(*parts: Array, axis: int, xp: Namespace) -> Array:
+    return xp.stack(parts, axis)
+
+
+@moves("UNPACK", "T -> T...", ignores="num")
+def unstack(x: Array, *, axis: int, xp: Namespace) -> list[Array]:
+    return list(xp.unstack(x, axis=axis))
+
+
+@moves("SPLIT", "static int32, T -> T...", ignores="num_splits")
+def split(axis: Array, x: Array, *, outs: list[Encoding], xp: Namespace) -> list[Array]:
+    return list(xp.split(x, len(outs), axis.item()))
+
+
+@moves("SPLIT_V", "T, static index, static int32 -> T...", ignores="num_splits")
+def split_unevenly(x: Array, sizes: Array, axis: Array, *, xp: Namespace) -> list[Array]:
+    total, listed = x.shape[axis.item()], sizes.tolist()
+    ends = list(itertools.accumulate(total - sum(listed) - 1 if n == -1 else n for n in listed))
+    if ends[-1] != total:
+        raise InputError(f"the sizes {listed} do not add up to {total}")
+    return list(xp.split(x, ends[:-1], axis.item()))
+
+
+def _has_fixed_size(graph: Graph, node: Node) -> bool:
+    size = graph.tensors_of(node)[0][2]
+    return size is not None and size.data is not None and bool((size.data >= 0).all())
+
+
+@moves("SLICE", "T, index, static index -> T", when=_has_fixed_size)
+@moves("SLICE", "T, static index, static index -> T")
+def slice_(x: Array, begin: Array, size: Array, *, require: Require) -> Array:
+    if is_traced(begin):
+        require(
+            (begin >= 0) & (begin <= (x.shape - size).astype(begin.dtype)), "an index out of range"
+        )
+        return lax.dynamic_slice(x, list(begin.astype(np.int32)), size.tolist())
+    starts = begin.tolist()
+    stops = [
+        n if k == -1 else at + k for at, k, n in zip(starts, size.tolist(), x.shape, strict=True)
+    ]
+    for bounds in zip(starts, stops, x.shape, strict=True):
+        if all(isinstance(n, int) for n in bounds):
+            require(0 <= bounds[0] <= bounds[1] <= bounds[2], "an index out of range")
+    return (
+        x[tuple(map(slice, starts, stops))]
+        if isinstance(x, np.ndarray)
+        else lax.slice(x, starts, stops)
+    )
+
+
+def _only_picks(graph: Graph, node: Node) -> bool:
+    """Whether every axis is either taken whole or picked at one index, as in `x[:, i]`."""
+    begin, masks = graph.tensors_of(node)[0][1], node.options
+    whole = (
+        masks["begin_mask"] & masks["end_mask"] | masks["ellipsis_mask"] | masks["new_axis_mask"]
+    )
+    every_axis = (1 << begin.shape[0]) - 1 if begin and begin.shape else -1
+    return bool((whole | masks["shrink_axis_mask"]) & every_axis == every_axis)
+
+
+@moves("STRIDED_SLICE", "T, index, index, static index -> T", when=_only_picks)
+@moves("STRIDED_SLICE", "T, static index, static index, static index -> T")
+def strided_slice(
+    x: Array,
+    begin: Array,
+    end: Array,
+    strides: Array,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+    offset: bool,
+    xp: Namespace,
+) -> Array:
+    starts, stops = (list(v) if is_traced(v) else v.tolist() for v in (begin, end))
+
+    def index(i: int, stride: int) -> Any:
+        if (ellipsis_mask | new_axis_mask) >> i & 1:
+            return ... if ellipsis_mask >> i & 1 else None
+        if shrink_axis_mask >> i & 1:
+            return 0 if begin_mask >> i & 1 else starts[i]
+        stop = None if end_mask >> i & 1 else starts[i] + stops[i] if offset else stops[i]
+        return slice(None if begin_mask >> i & 1 else starts[i], stop, stride)
+
+    return xp.asarray(x)[tuple(itertools.starmap(index, enumerate(strides.tolist())))]
+
+
+@moves("DYNAMIC_UPDATE_SLICE", "T, T, index -> T", symbolic=False)
+def update_slice(x: Array, update: Array, starts: Array) -> Array:
+    """An update that would not fit is moved until it does."""
+    return lax.dynamic_update_slice(x, update, list(starts.clip(0, 2**31 - 1).astype(np.int32)))

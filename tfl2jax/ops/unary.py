@@ -1,0 +1,85 @@
+"""Elementwise functions of one operand."""
+
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array, Namespace
+from tfl2jax.ops.registry import Require, op
+from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
+
+
+def apply(x: Array, *, name_in_numpy: str, xp: Namespace) -> Array:
+    return getattr(xp, name_in_numpy)(x)
+
+
+for _op, _name, _kinds in (
+    ("ABS", "abs", "float signed"),
+    ("CEIL", "ceil", "float"),
+    ("COS", "cos", "float"),
+    ("EXP", "exp", "float"),
+    ("FLOOR", "floor", "float"),
+    ("LOG", "log", "float"),
+    ("LOGICAL_NOT", "logical_not", "bool"),
+    ("NEG", "negative", "float signed"),
+    ("ROUND", "rint", "float"),
+    ("SIGN", "sign", "float signed"),
+    ("SIN", "sin", "float"),
+    ("SQRT", "sqrt", "float"),
+    ("SQUARE", "square", "float signed"),
+    ("TANH", "tanh", "float"),
+):
+    op(_op, "T -> T", T=_kinds, name_in_numpy=_name)(apply)
+
+for _op, _name in (("REAL", "real"), ("IMAG", "imag"), ("COMPLEX_ABS", "abs")):
+    op(_op, "complex64 -> float32", name_in_numpy=_name)(apply)
+    op(_op, "complex128 -> float64", name_in_numpy=_name)(apply)
+
+
+@op("RSQRT", "T -> T", T="float")
+def inverse_root(x: Array) -> Array:
+    return lax.rsqrt(x)
+
+
+@op("ABS", "T -> T", T="q")
+def absolute_quantized(x: Quantized, *, to: Output) -> Array:
+    return to.requantized(abs(x.steps), x.scale, x.limit)
+
+
+@op("NEG", "T -> T", T="q")
+def negate_quantized(x: Quantized, *, to: Output) -> Array:
+    return to.requantized(-x.steps, x.scale, x.limit)
+
+
+@op("LOG", "T -> T", T="q")
+def log_quantized(x: Quantized, *, out: Encoding) -> Array:
+    lowest = np.float32(out.limits()[0] - out.zero_point) * np.float32(out.scale)
+    return tables.through_table(x, lambda v: np.where(v > 0, tables.in_c("logf")(v), lowest), out)
+
+
+@op("SQRT", "T -> T", T="q")
+def root_quantized(x: Quantized, *, out: Encoding, require: Require) -> Array:
+    def truncated(x: Quantized) -> Array:
+        return out.codes(fixed_point.x86_int32(np.sqrt(x.real.clip(0)) / np.float32(out.scale)))
+
+    require(x.steps >= 0, "a negative value")
+    return tables.tabulate(x, truncated)
+
+
+@op("RSQRT", "T -> T", T="q8")
+def inverse_root_8_bit(x: Quantized, *, out: Encoding, require: Require) -> Array:
+    def entries(x: Quantized) -> Array:
+        mantissa, exponent = functions.inverse_root(x.steps)
+        fine = rounding.twice_by(np.ones_like(x.steps), mantissa, exponent + 20)
+        to_output, shift = fixed_point.split_multiplier(1 / (np.sqrt(x.scale) * out.scale))
+        steps = rounding.twice_by(fine, to_output, np.maximum(shift - 20, -31))
+        return out.codes(np.where(x.steps > 0, steps, np.int32(255)))
+
+    require(x.steps >= 0, "a negative value")
+    return tables.tabulate(x, entries)
+
+
+@op("RSQRT", "qint16 -> qint16")
+def inverse_root_16_bit(x: Quantized, *, out: Encoding, require: Require) -> Array:
+    require(x.steps >= 0, "a negative value")
+    highest = 32767 * np.float32(out.scale)
+    return tables.through_table(x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest), out)

@@ -1,0 +1,69 @@
+"""Replaces what converters spell in a roundabout way by what they mean."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tfl2jax.ir import Graph, Node
+
+_HYBRID_OPS = ("CONV_2D", "FULLY_CONNECTED", "SVDF", "RNN", "LSTM")
+
+
+def rewrite(graph: Graph) -> Graph:
+    writers = {index: node for node in graph.nodes for index in node.outputs}
+    nodes = (_as_list_write(graph, writers, node) or node for node in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _as_list_write(graph: Graph, writers: dict[int, Node], node: Node) -> Node | None:
+    """`concatenate([x[:i], item, x[i + 1:]])`, by which a Keras loop collects its outputs.
+
+    Its slices change shape on every step, so as it stands the loop would have to be unrolled.
+    """
+
+    def operands(index: int, *ops: str) -> list[int]:
+        return (
+            list(writers[index].operands) if index in writers and writers[index].op in ops else []
+        )
+
+    def is_all(index: int, value: int) -> bool:
+        return (data := graph.tensors[index].data) is not None and bool(np.all(data == value))
+
+    def head(index: int, others: int) -> int | None:
+        """The scalar in front of a vector whose other entries are constant."""
+        match operands(index, "CONCATENATION"):
+            case [first, rest] if is_all(rest, others):
+                return next(iter(operands(first, "RESHAPE", "EXPAND_DIMS")), None)
+        return None
+
+    if node.op != "CONCATENATION" or node.options["axis"] != 0 or len(list(node.operands)) != 3:
+        return None
+    front, item, back = node.operands
+    match operands(front, "SLICE"), operands(back, "SLICE"):
+        case [x, zeros, sizes], [same, starts, rest] if (
+            x == same and is_all(zeros, 0) and is_all(rest, -1)
+        ):
+            at, after = head(sizes, -1), head(starts, 0)
+            match [] if after is None else operands(after, "ADD"):
+                case [base, one] if (
+                    base == at and is_all(one, 1) and graph.tensors[item].declared_shape[:1] == (1,)
+                ):
+                    # The op clamps its starts, which turns those sizes of -1 into 0.
+                    return Node(
+                        "DYNAMIC_UPDATE_SLICE", (x, item, sizes), node.outputs, index=node.index
+                    )
+    return None
+
+
+def with_signed_hybrid_weights(graph: Graph) -> Graph:
+    """The first hybrid models call their weights uint8, although they hold int8."""
+    tensors = list(graph.tensors)
+    for node in graph.nodes:
+        operands = list(node.operands)
+        if node.op.endswith(_HYBRID_OPS) and operands and tensors[operands[0]].type == "float32":
+            for index in operands:
+                w = tensors[index]
+                is_symmetric = w.quantization and not np.any(w.quantization.zero_point)
+                if w.type == "uint8" and w.data is not None and is_symmetric:
+                    tensors[index] = replace(w, type="int8", data=w.data.view(np.int8))
+    return replace(graph, tensors=tuple(tensors))

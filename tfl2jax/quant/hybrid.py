@@ -1,0 +1,55 @@
+"""How a hybrid op quantizes its float operand, anew for each call.
+
+This follows LiteRT's vector routines, which its reference kernels use too on x86.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tfl2jax.arrays import Array
+from tfl2jax.quant.encoding import true_divide, unfused
+from tfl2jax.quant.fixed_point import round_away
+
+
+class Group(NamedTuple):
+    """Values that share one scale and zero point."""
+
+    codes: Array
+    scale: Array
+    zero_point: Any
+
+
+def quantize_group(x: Array, *, asymmetric: bool) -> Group:
+    return _asymmetric(x) if asymmetric else _symmetric(x)
+
+
+def _symmetric(x: Array) -> Group:
+    reach = abs(x).max()
+    reach = jnp.where(reach == 0, np.float32(127), reach)
+    codes = _rounded(x * true_divide(np.float32(127), reach)).clip(-127, 127)
+    return Group(codes.astype(np.int8), true_divide(reach, 127), 0)
+
+
+def _asymmetric(x: Array) -> Group:
+    low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
+    with jax.enable_x64(True):
+        step = jnp.where(low == high, np.float32(255), high - low).astype(np.float64) / 255
+        below, above = low.astype(np.float64) / step, high.astype(np.float64) / step
+        nudged = jnp.where(128 - below < 127 + above, -128 - below, 127 - above)
+        zero_point = round_away(nudged.clip(-128, 127)).astype(np.int32)
+        scale = step.astype(np.float32)
+    codes = _rounded(x * true_divide(np.float32(1), scale)) + zero_point
+    return Group(codes.clip(-128, 127).astype(np.int8), scale, zero_point)
+
+
+def _rounded(x: Array) -> Array:
+    """Whole vectors of eight add a half and truncate, which takes 0.49999997 to 1."""
+    x = unfused(x)
+    result = x + jnp.where(x < 0, np.float32(-0.5), np.float32(0.5))
+    if not isinstance(x.size, int) or x.size % 8:
+        in_tail = jnp.arange(x.size, dtype=np.int32).reshape(x.shape) >= x.size - x.size % 8
+        result = jnp.where(in_tail, round_away(x), result)
+    return result.astype(np.int32)
