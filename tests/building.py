@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfl2jax import formats, ir
-from tfl2jax.formats import tflite
+from tfl2jax.formats.dialects import CIRCLE
 
 
 class Net:
@@ -36,8 +36,8 @@ class Net:
         return self.tensor(data.dtype.name, data.shape, data=data, **kwargs)
 
     def node(self, op, inputs, outputs, **fields):
-        place, options = tflite.options_table(op), fields.pop("options", {})
-        options = {**tflite.SCHEMA.defaults(place[1]), **options} if place else options
+        place, options = CIRCLE.option_tables.get(op), fields.pop("options", {})
+        options = {**CIRCLE.schema.defaults(place[1]), **options} if place else options
         self.nodes.append(ir.Node(op, tuple(inputs), tuple(outputs), options, **fields))
 
     def add(self, op, *inputs, type=None, shape=(), q=None, name=None, **options):

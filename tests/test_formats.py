@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 import tfl2jax
 from tfl2jax import formats, ir
 from tfl2jax.formats import flatbuffer
-from tfl2jax.formats.tflite import SCHEMA
+from tfl2jax.formats.dialects import TFLITE
+
+SCHEMA = TFLITE.schema
 
 
 @pytest.fixture(scope="module")

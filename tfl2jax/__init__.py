@@ -12,6 +12,7 @@ from tfl2jax.model.inspection import inspect
 from tfl2jax.model.load import load
 from tfl2jax.model.model import Model
 from tfl2jax.model.specs import TensorSpec
+from tfl2jax.options import Options
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "Model",
     "OptionError",
+    "Options",
     "TensorSpec",
     "UnsupportedError",
     "__version__",

@@ -1,16 +1,34 @@
 """Where a model runs, and with which strategies."""
 
+import difflib
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import joblib
+from absl import logging
 
+from tfl2jax.errors import BackendError, suggestion
 from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
+from tfl2jax.options import Options
 
 _core_count: Callable[[], int] = functools.cache(joblib.cpu_count)
+
+_PLATFORMS = {
+    "GpuAcc": "gpu",
+    "CpuAcc": "cpu",
+    "CpuRef": "cpu",
+    "TpuAcc": "tpu",
+    **{name: name for name in ("cpu", "gpu", "cuda", "rocm", "tpu")},
+}
+_NEVER_AVAILABLE = (
+    "EthosNPU GpuFsa TosaRef NNAPI HEXAGON EDGETPU EDGETPU_CORAL CORE_ML MTK_NEURON".split()
+)
+"""Backends and delegates of other runtimes, which a borrowed list may well name."""
 
 
 @dataclass(frozen=True)
@@ -19,33 +37,98 @@ class Backend:
     platform: str
     ordinal: int
     """Among this process's devices of the platform. Unlike a device, it can be pickled."""
+    is_pinned: bool = False
+    """Whether the caller has named one device, so that `predict` leaves the others alone."""
+    threads: int = 0
+    fast_math: bool = False
+    in_float16: bool = False
 
     @property
     def device(self) -> Any:
-        return jax.local_devices(backend=self.platform)[self.ordinal]
+        local = jax.local_devices(backend=self.platform)
+        return local[self.ordinal % len(local)]
 
     @property
-    def kernels(self) -> Kernels:
-        return TUNED_CPU if self.platform == "cpu" else PORTABLE
+    def devices(self) -> Sequence[Any]:
+        return [self.device] if self.is_pinned else jax.local_devices(backend=self.platform)
+
+    def kernels_on(self, platform: str) -> Kernels:
+        is_tuned = platform == "cpu" and self.id != "CpuRef"
+        strategies = TUNED_CPU if is_tuned else PORTABLE
+        return replace(strategies, fast_math=self.fast_math, in_float16=self.in_float16)
 
     @property
     def workers(self) -> int:
-        """How many threads feed it. Two let a GPU's transfers overlap with its work."""
-        return _core_count() if self.platform == "cpu" else 2
+        """How many threads feed it. Two a GPU let its transfers overlap with its work."""
+        if self.platform == "cpu":
+            return self.threads or max(_core_count(), len(self.devices))
+        return 2 * len(self.devices)
 
     def compiler_options(self, *, shares_cores: bool) -> dict[str, Any]:
         """With `shares_cores`, each core runs a copy of the program, which should stay on it."""
         if self.platform != "cpu":
             return {}
         options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-        if shares_cores:
+        if shares_cores or self.threads == 1:
             options["xla_cpu_multi_thread_eigen"] = False
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         return options
 
 
-def default_backend() -> Backend:
+def choose(preferences: Sequence[Any], options: Options) -> Backend:
+    """The first available backend, or without preferences JAX's default device."""
+    backend = _first_available(preferences) if preferences else _default()
+    own = options.in_force_on(backend.id)
+    return replace(
+        backend,
+        threads=own.get("number-of-threads", 0) if backend.id == "CpuAcc" else 0,
+        fast_math=own.get("enable-fast-math", False) and backend.id != "CpuRef",
+        in_float16=options["reduce-fp32-to-fp16"],
+    )
+
+
+def _default() -> Backend:
     with jax.ensure_compile_time_eval():
-        device = jax.device_put(0).device
-    ordinal = jax.local_devices(backend=device.platform).index(device)
-    return Backend(f"{device.platform.capitalize()}Acc", device.platform, ordinal)
+        device = next(iter(jax.device_put(0).addressable_shards)).device
+    return replace(_of_device(device), is_pinned=jax.config.jax_default_device is not None)  # type: ignore[attr-defined]
+
+
+def _of_device(device: Any) -> Backend:
+    local = jax.local_devices(backend=device.platform)
+    if device not in local:
+        raise BackendError("it belongs to another process")
+    return Backend(f"{device.platform.capitalize()}Acc", device.platform, local.index(device), True)
+
+
+def _first_available(preferences: Sequence[Any]) -> Backend:
+    reasons = []
+    for entry in preferences:
+        try:
+            backend = _of_device(entry) if isinstance(entry, jax.Device) else _of_name(str(entry))
+        except BackendError as reason:
+            logging.info("Skipping the backend %r: %s", entry, reason)
+            reasons.append(f"\n  - {entry!r}: {reason}")
+        else:
+            logging.info("Running on %s (%s).", backend.id, backend.device)
+            return backend
+    raise BackendError(
+        f"No backend in the list is available:{''.join(reasons)}\nAdd CpuAcc, which always is."
+    )
+
+
+def _of_name(entry: str) -> Backend:
+    name, ordinal = re.findall(r"^(.*?)(?::([0-9]{1,6}))?$", entry, re.DOTALL)[0]
+    known = {word.lower(): word for word in (*_PLATFORMS, *_NEVER_AVAILABLE)}
+    if (spelled := known.get(name.lower())) is None:
+        nearest = [known[word] for word in difflib.get_close_matches(name.lower(), known, n=1)]
+        reason = f"There is no such backend. {suggestion(nearest[0] if nearest else name, nearest or _PLATFORMS)}"
+        warnings.warn(f"Skipping {entry!r}. {reason}", stacklevel=5)
+        raise BackendError(reason)
+    if spelled in _NEVER_AVAILABLE:
+        raise BackendError("JAX cannot run on it")
+    try:
+        device = jax.local_devices(backend=_PLATFORMS[spelled])[int(ordinal or 0)]
+    except (RuntimeError, IndexError):
+        raise BackendError("JAX finds no such device") from None
+    backend = replace(_of_device(device), is_pinned=bool(ordinal))
+    return replace(backend, id="CpuRef") if spelled == "CpuRef" else backend

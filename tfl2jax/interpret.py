@@ -36,6 +36,7 @@ class Interpreter:
     kernels: Kernels
     faults: list[str] | None = None
     """Collects a message for each check of traced values. `None` leaves those checks out."""
+    prints_results: bool = False
 
     def graph(self, index: int) -> Graph:
         return self.module.graphs[index]
@@ -65,6 +66,8 @@ class Interpreter:
                 results = self._evaluate(rule, graph, node, values, state)
                 written = *node.outputs, *rule.with_role(node, "state")
                 values.update(zip(written, results, strict=True))
+            if self.prints_results and any(map(is_traced, results)):
+                jax.debug.callback(functools.partial(print, graph.locate(node), sep="\n"), *results)
             state.update((keys[index], values[index]) for index in written if index in keys)
         return [_as_array(values[index], graph, index) for index in graph.outputs]
 

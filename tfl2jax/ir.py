@@ -82,6 +82,8 @@ class BlockQuantization:
     zero_points: int | None
     block_size: int
     block_shape: tuple[int, ...] = ()
+    is_ggml: bool = False
+    """The file keeps each block's scale in front of its codes."""
 
 
 class SparseLevel(NamedTuple):
@@ -215,6 +217,7 @@ class Module:
 
     graphs: tuple[Graph, ...]
     signatures: tuple[Signature, ...] = ()
+    dialect: str = "tflite"
     description: str = ""
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     associated_files: Mapping[str, bytes] = field(default_factory=dict)

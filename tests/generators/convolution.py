@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from generators.drawing import Q, Case, Operand, constant, generates
+from generators.drawing import Case, Operand, Q, constant, generates
 from tfl2jax import ir
 
 SCHEMES = f"float32 hybrid {Q}"
@@ -151,6 +151,8 @@ def quantized_rows(d):
 @generates("BATCH_MATMUL", "float32 hybrid qint8 qint16")
 def batch_matmul(d):
     batch, (m, k, n) = d.shape(0, 3, 3), d.shape(3, 3, 20)
+    if d.kind == "hybrid":  # With more batch axes, LiteRT gives some rows another row's scale.
+        batch = batch[:1]
     adj_x, adj_y = d.flag(), d.flag()
     a = activations(d, (*d.broadcastable(batch), *((k, m) if adj_x else (m, k))))
     kind = {"hybrid": "qint8", "qint16": d.choice("qint8", "qint16")}.get(d.kind)

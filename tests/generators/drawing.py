@@ -96,7 +96,8 @@ class Case:
         if op.startswith("CUSTOM"):
             described = {"custom_options": bytes(flexbuffers.Dumps(self.options))}
         else:
-            described = {"options": self.options, "intermediates": inner}
+            version = 2 if op == "BROADCAST_TO" else 1
+            described = {"options": self.options, "intermediates": inner, "version": version}
         net.node(op, operands, outputs, **described)
         return file_of(net.returning(*outputs), *self.subgraphs)
 

@@ -20,8 +20,9 @@ def at_least(x, steps):
     return x.having(np.maximum(x.value, zero + steps))
 
 
-@generates("ADD SUB MUL", f"float32 float16 int32 int64 {Q}")
-@generates("MUL", "complex64 uint32 int16")
+@generates("ADD SUB MUL", f"float32 int32 int64 {Q}")
+@generates("ADD MUL", "float16 int16")
+@generates("MUL", "complex64 uint32")
 def arithmetic(d):
     activation = (
         "NONE" if d.kind == "complex64" else d.activation() if d.kind != "uint32" else "NONE"
@@ -102,7 +103,7 @@ def select(d):
     return Case([d.tensor(condition, "bool"), d.filled(like, a), d.filled(like, b)], like)
 
 
-@generates("ABS", f"float32 int32 int16 qint8 qint16")
+@generates("ABS", "float32 int32 int16 qint8 qint16")
 @generates("NEG", "float32 int32 int64")
 @generates("SIGN", "float32 float64 int32")
 @generates("SIN COS FLOOR CEIL ROUND SQUARE", "float32")

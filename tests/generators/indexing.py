@@ -110,6 +110,6 @@ def gather_slices(d):
     x = d.tensor((4, 5, 3))
     options = {"offset_dims": [2, 3], "collapsed_slice_dims": [0], "start_index_map": [1, 0]}
     indices = points(d, (2, 3), (4, 4), d.choice("int32", "int64"))
-    return Case(
-        [x, indices], x.like(), index_vector_dim=2, slice_sizes=[1, d.integer(1, 3), 3], **options
-    )
+    length = d.integer(1, 2)
+    out = Operand(x.type, fields={"shape": (2, 3, length, 3)})
+    return Case([x, indices], out, index_vector_dim=2, slice_sizes=[1, length, 3], **options)

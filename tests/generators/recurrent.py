@@ -27,6 +27,8 @@ def sequence(d, batch, features, like=FLOAT):
     if "SEQUENCE" not in d.op:
         return d.filled(like, (batch, features), span=2), options
     time, options["time_major"] = d.integer(1, 5), d.flag()
+    if d.kind == "hybrid" and d.op.startswith("BI"):  # The only layouts that LiteRT gets right.
+        options["time_major"] = d.op.endswith("LSTM")
     shape = (time, batch) if options["time_major"] else (batch, time)
     return d.filled(like, (*shape, features), span=2), options
 
@@ -34,6 +36,8 @@ def sequence(d, batch, features, like=FLOAT):
 def both_ways(d, x, make_weights, count):
     """An auxiliary input and each direction's weights for it, and the outputs."""
     mode, merges = d.choice("none", "stacked", "parallel"), d.flag()
+    if (d.op, d.kind) == ("BIDIRECTIONAL_SEQUENCE_RNN", "hybrid"):  # Otherwise LiteRT crashes.
+        mode = "stacked"
     aux = None if mode == "none" else d.filled(x, x.shape, span=2)
     aux_weights = make_weights() if mode == "stacked" else [None] * count
     return [aux, *aux_weights], [FLOAT] * (2 - merges), {"merge_outputs": merges}

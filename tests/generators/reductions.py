@@ -1,6 +1,6 @@
 """Reductions."""
 
-from generators.drawing import Q, Case, Operand, constant, generates
+from generators.drawing import Case, Operand, Q, constant, generates
 
 
 def reduction_of(d, x, out):

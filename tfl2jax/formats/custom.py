@@ -5,7 +5,7 @@ from typing import Any
 
 from flatbuffers import flexbuffers
 
-from tfl2jax.formats.tflite import SCHEMA
+from tfl2jax.formats.dialects import TFLITE
 
 _POOL = "padding stride_w stride_h filter_width filter_height fused_activation_function".split()
 _STRUCTS = {
@@ -15,7 +15,7 @@ _STRUCTS = {
 }
 _ENUMS = {
     "padding": {1: "SAME", 2: "VALID"},
-    "fused_activation_function": SCHEMA.enums["ActivationFunctionType"],
+    "fused_activation_function": TFLITE.schema.enums["ActivationFunctionType"],
 }
 
 

@@ -33,7 +33,7 @@ def decode(data: bytes, schema: Schema) -> Table:
 
 def encode(root: Table, schema: Schema) -> bytes:
     encoder = _Encoder(schema)
-    encoder.builder.Finish(encoder.table(schema.root, root), schema.identifier)
+    encoder.builder.Finish(encoder.table(schema.root, root), schema.identifier or None)
     return bytes(encoder.builder.Output())
 
 

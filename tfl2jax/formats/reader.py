@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from tfl2jax import ir
 from tfl2jax.errors import FormatError, UnsupportedError
-from tfl2jax.formats import buffers, custom, flatbuffer, metadata, tflite
+from tfl2jax.formats import buffers, circle, custom, flatbuffer, lookalikes, metadata
+from tfl2jax.formats.dialects import CIRCLE, DIALECTS, Dialect
 from tfl2jax.formats.flatbuffer import Table
 
 T = TypeVar("T")
@@ -18,15 +19,12 @@ T = TypeVar("T")
 
 def read(data: bytes, folder: Path | None = None) -> ir.Module:
     """Reads a model, whose weights become views of `data`. External ones lie in `folder`."""
-    if data[4:8] == b"CIR0":
-        raise UnsupportedError("it is a Circle model, and this version reads only TFLite.")
-    if data[4:8] != tflite.SCHEMA.identifier:
-        found = f"it begins with {data[:16]!r}" if data else "it is empty"
-        raise FormatError(
-            f"it is not a TFLite model: {found}, whereas a model has 'TFL3' at bytes 4 to 8. "
-            "Check that the download is complete, or convert the model to a .tflite file."
-        )
-    module = _Reader(data, folder).module()
+    dialects = (dialect for dialect in DIALECTS.values() if dialect.schema.identifier == data[4:8])
+    if (dialect := next(dialects, None)) is None:
+        raise FormatError(f"it is not a TFLite or Circle model. {lookalikes.describe(data)}")
+    module = _Reader(data, folder, dialect).module()
+    if dialect is CIRCLE:
+        module = module.mapped(circle.with_plain_blocks).mapped(circle.unshuffled)
     return replace(module, annotations=metadata.read_annotations(module))
 
 
@@ -41,10 +39,11 @@ def _numbers(vector: NDArray[Any] | None) -> tuple[Any, ...]:
 
 
 class _Reader:
-    def __init__(self, data: bytes, folder: Path | None):
+    def __init__(self, data: bytes, folder: Path | None, dialect: Dialect):
+        self.dialect = dialect
         self.data = data
         self.folder = folder
-        self.root = flatbuffer.decode(data, tflite.SCHEMA)
+        self.root = flatbuffer.decode(data, dialect.schema)
 
     def module(self) -> ir.Module:
         root = self.root
@@ -54,6 +53,7 @@ class _Reader:
         return ir.Module(
             graphs,
             signatures=tuple(_signature(table, graphs) for table in root["signature_defs"] or ()),
+            dialect=self.dialect.name,
             description=root["description"] or "",
             metadata={
                 entry["name"] or "": self.buffer(entry["buffer"]).tobytes()
@@ -84,9 +84,8 @@ class _Reader:
 
     def node(self, table: Table, index: int) -> ir.Node:
         code = _entry(self.root["operator_codes"], table["opcode_index"], "operator code")
-        # Old files fill only the one-byte field, and new ones put a placeholder in it.
-        number = max(code["builtin_code"], code["deprecated_builtin_code"])
-        op = tflite.SCHEMA.enums["BuiltinOperator"].get(number, f"BUILTIN_{number}")
+        number = self.dialect.operator_number(code["deprecated_builtin_code"], code["builtin_code"])
+        op = self.dialect.schema.enums["BuiltinOperator"].get(number, f"BUILTIN_{number}")
         custom_options = self.inline_or_appended(
             table["custom_options"],
             table["large_custom_options_offset"],
@@ -99,7 +98,7 @@ class _Reader:
             outputs=_numbers(table["outputs"]),
             options=custom.decode_options(name, custom_options)
             if is_custom
-            else _options(op, table),
+            else _options(self.dialect, op, table),
             intermediates=_numbers(table["intermediates"]),
             custom_options=custom_options,
             version=code["version"],
@@ -121,7 +120,9 @@ class _Reader:
         )
         if table["quantization"]:
             tensor = _with_quantization(tensor, table["quantization"])
-        if table["external_buffer"]:
+        if (compression := table.get("compression_type", "NONE")) != "NONE":
+            return replace(tensor, unknown_feature=f"{compression} compression")
+        if table.get("external_buffer"):
             raw = self.external_buffer(table["external_buffer"])
         else:
             raw = self.buffer(table["buffer"])
@@ -160,13 +161,13 @@ class _Reader:
         return raw
 
 
-def _options(op: str, operator: Table) -> dict[str, Any]:
-    if (place := tflite.options_table(op)) is None:
+def _options(dialect: Dialect, op: str, operator: Table) -> dict[str, Any]:
+    if (place := dialect.option_tables.get(op)) is None:
         return {}
     field, table = place
     stored_table, options = operator[field] or (None, {})
     if stored_table != table:  # LiteRT reads another op's table as no table.
-        options = tflite.SCHEMA.defaults(table)
+        options = dialect.schema.defaults(table)
     return {name: _plain(value) for name, value in options.items()}
 
 
@@ -181,7 +182,10 @@ def _with_quantization(tensor: ir.Tensor, table: Table) -> ir.Tensor:
         case ("BlockwiseQuantization", blocks):
             zero_points = blocks["zero_points"] if blocks["zero_points"] >= 0 else None
             quantization = ir.BlockQuantization(
-                blocks["scales"], zero_points, blocks["block_size"], _numbers(blocks["block_shape"])
+                blocks["scales"],
+                zero_points,
+                blocks["block_size"],
+                _numbers(blocks.get("block_shape")),
             )
             return replace(tensor, block_quantization=quantization)
         case (kind, _):

@@ -5,6 +5,7 @@ A `.schema` file has one declaration a line, continued on indented lines:
     table NAME field:type field:type=default _      # in slot order; `_` skips a slot
     enum NAME storage MEMBER MEMBER                 # numbered from 0
     union NAME Table Table                          # numbered from 1; takes two slots
+    extend NAME MEMBER=7 MEMBER                     # more members; a number restarts the count
 
 A type is a scalar (`i32`), `str`, a declared name, or one of those in brackets for a vector.
 """
@@ -65,15 +66,20 @@ class Schema:
         }
 
 
-def load_schema(filename: str, root: str, identifier: bytes) -> Schema:
-    text = re.sub("#.*", "", (resources.files(__package__) / filename).read_text("utf-8"))
+def load_schema(*filenames: str, root: str, identifier: bytes) -> Schema:
+    """A later file replaces or extends the declarations of the earlier ones."""
     declared: dict[str, dict[str, list[str]]] = {"table": {}, "enum": {}, "union": {}}
-    for declaration in re.split(r"\n(?=\S)", text.strip()):
-        kind, name, *words = declaration.split()
-        declared[kind][name] = words
+    for filename in filenames:
+        text = re.sub("#.*", "", (resources.files(__package__) / filename).read_text("utf-8"))
+        for declaration in re.split(r"\n(?=\S)", text.strip()):
+            kind, name, *words = declaration.split()
+            if kind == "extend":
+                declared["enum" if name in declared["enum"] else "union"][name] += words
+            else:
+                declared[kind][name] = words
 
     scalars = {**SCALARS, **{name: SCALARS[w[0]] for name, w in declared["enum"].items()}}
-    unions = {name: dict(enumerate(words, 1)) for name, words in declared["union"].items()}
+    unions = {name: _numbered(words, 1) for name, words in declared["union"].items()}
 
     def fields(words: list[str]) -> tuple[Field, ...]:
         found, slot = [], 0
@@ -92,6 +98,16 @@ def load_schema(filename: str, root: str, identifier: bytes) -> Schema:
         root,
         identifier,
         tables={**tables, **{name: fields(words) for name, words in declared["table"].items()}},
-        enums={name: dict(enumerate(words[1:])) for name, words in declared["enum"].items()},
+        enums={name: _numbered(words[1:], 0) for name, words in declared["enum"].items()},
         unions=unions,
     )
+
+
+def _numbered(words: list[str], number: int) -> dict[int, str]:
+    members = {}
+    for word in words:
+        name, _, given = word.partition("=")
+        number = int(given or number)
+        members[number] = name
+        number += 1
+    return members

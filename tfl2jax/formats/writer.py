@@ -1,6 +1,7 @@
 """The IR to a model file's bytes."""
 
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,15 +10,35 @@ from numpy.typing import NDArray
 
 from tfl2jax import ir
 from tfl2jax.errors import UnsupportedError
-from tfl2jax.formats import buffers, flatbuffer, metadata, tflite
+from tfl2jax.formats import buffers, circle, flatbuffer, metadata
+from tfl2jax.formats.dialects import DIALECTS, ONE_BYTE_PLACEHOLDER, Dialect
 from tfl2jax.formats.flatbuffer import Table
 
-_LAST_ONE_BYTE_CODE = 127
+_MOST_INLINE_BYTES = 2**30
+"""A flatbuffer holds at most 2 GB, so a large model's weights follow it instead."""
 
 
 def write(module: ir.Module) -> bytes:
-    data = flatbuffer.encode(_Writer().model(module), tflite.SCHEMA)
+    """The module as a file of its own dialect."""
+    dialect = DIALECTS[module.dialect]
+    root = _Writer(dialect).model(module.mapped(circle.with_ggml_blocks))
+    contents = [buffer["data"] for buffer in root["buffers"][1:]]
+    if sum(map(len, contents)) <= _MOST_INLINE_BYTES:
+        data = flatbuffer.encode(root, dialect.schema)
+    else:
+        data = _with_buffers_behind(root, contents, dialect)
     return metadata.append_archive(data, module.associated_files)
+
+
+def _with_buffers_behind(root: Table, contents: list[NDArray[np.uint8]], dialect: Dialect) -> bytes:
+    def head(start: int) -> bytes:
+        offsets = itertools.accumulate((len(x) + -len(x) % 16 for x in contents), initial=start)
+        placed = [{"offset": at, "size": len(x)} for at, x in zip(offsets, contents, strict=False)]
+        return flatbuffer.encode({**root, "buffers": [{}, *placed]}, dialect.schema)
+
+    size = -(-len(head(16)) // 16) * 16
+    padded = (part for x in contents for part in (x.data, bytes(-len(x) % 16)))
+    return b"".join([head(size).ljust(size, b"\0"), *padded])
 
 
 def _bytes(content: bytes) -> NDArray[np.uint8]:
@@ -25,7 +46,8 @@ def _bytes(content: bytes) -> NDArray[np.uint8]:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
         self.codes: dict[tuple[str, int], int] = {}
         self.buffers: list[Table] = [{}]
         self.buffer_by_digest: dict[bytes, int] = {}
@@ -37,8 +59,8 @@ class _Writer:
             for name, content in module.metadata.items()
         ]
         return {
-            "version": tflite.VERSION,
-            "operator_codes": [_operator_code(*code) for code in self.codes],
+            "version": self.dialect.version,
+            "operator_codes": [_operator_code(self.dialect, *code) for code in self.codes],
             "subgraphs": subgraphs,
             "description": module.description,
             "buffers": self.buffers,
@@ -56,6 +78,10 @@ class _Writer:
         }
 
     def operator(self, node: ir.Node) -> Table:
+        if flatbuffer.UNKNOWN_SLOTS in node.options or node.op.startswith("BUILTIN_"):
+            raise UnsupportedError(
+                f"Cannot write {node.op}: it is newer than this version's schema."
+            )
         table = {
             "opcode_index": self.codes.setdefault((node.op, node.version), len(self.codes)),
             "inputs": [-1 if tensor is None else tensor for tensor in node.inputs],
@@ -63,7 +89,7 @@ class _Writer:
             "custom_options": _bytes(node.custom_options) if node.custom_options else None,
             "intermediates": node.intermediates or None,
         }
-        if place := tflite.options_table(node.op):
+        if place := self.dialect.option_tables.get(node.op):
             options = {k: _bytes(v) if isinstance(v, bytes) else v for k, v in node.options.items()}
             table[place[0]] = (place[1], options)
         return table
@@ -96,11 +122,11 @@ class _Writer:
         return self.buffer_by_digest[digest]
 
 
-def _operator_code(op: str, version: int) -> Table:
+def _operator_code(dialect: Dialect, op: str, version: int) -> Table:
     builtin, _, custom_code = op.partition(":")
-    number = tflite.SCHEMA.number("BuiltinOperator", builtin)
+    number = dialect.schema.number("BuiltinOperator", builtin)
     return {
-        "deprecated_builtin_code": min(number, _LAST_ONE_BYTE_CODE),
+        "deprecated_builtin_code": min(number, ONE_BYTE_PLACEHOLDER),
         "custom_code": custom_code or None,
         "version": version,
         "builtin_code": number,
@@ -109,12 +135,12 @@ def _operator_code(op: str, version: int) -> Table:
 
 def _quantization(tensor: ir.Tensor) -> Table | None:
     if blocks := tensor.block_quantization:
-        details = {
+        details: Table = {
             "scales": blocks.scales,
             "zero_points": -1 if blocks.zero_points is None else blocks.zero_points,
             "block_size": blocks.block_size,
-            "block_shape": blocks.block_shape or None,
         }
+        details |= {"block_shape": blocks.block_shape} if blocks.block_shape else {}
         return {"details": ("BlockwiseQuantization", details)}
     if tensor.quantization is None:
         return None

@@ -31,7 +31,7 @@ class Strategy(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuKernels(Kernels):
-    lanes: int
+    lanes: int = 8
     """How many 32-bit values a vector register holds."""
 
     def materialize(self, x: Array) -> Array:
@@ -112,7 +112,7 @@ class CpuKernels(Kernels):
             values, pads = self._padded(x, pads), ((0, 0), (0, 0))
         else:
             values = self.materialize(x.values)
-        return portable.with_column_of_ones(lambda w: portable.slide(values, w, folded, pads), w)
+        return portable.with_column_of_ones(lambda w: self.slide(values, w, folded, pads), w)
 
 
 def _is_plain_image(x: Array) -> bool:

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -70,33 +71,6 @@ def add_bias(sums: Array, bias: Array | None) -> Array:
     return sums if bias is None else sums + per_channel(bias, sums)
 
 
-def _exactly(dtype: Any) -> dict[str, Any]:
-    """Sums in int32, or else floats with all their bits; a GPU would default to TF32."""
-    if jnp.issubdtype(dtype, jnp.integer):
-        return {"preferred_element_type": np.int32}
-    return {"precision": lax.Precision.HIGHEST}
-
-
-def dot(x: Array, w: Array) -> Array:
-    """`[..., K]` times `[K, N]`."""
-    return lax.dot_general(x, w, (((x.ndim - 1,), (0,)), ((), ())), **_exactly(x.dtype))
-
-
-def slide(x: Array, w: Array, window: Window, pads: windows.Pads, groups: int = 1) -> Array:
-    """XLA's own convolution, by a filter `[*window, inputs, outputs]`."""
-    spatial = "DHW"[-len(window.size) :]
-    return lax.conv_general_dilated(
-        x,
-        w,
-        window.strides,
-        pads,
-        rhs_dilation=window.dilations,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        feature_group_count=groups,
-        **_exactly(x.dtype),
-    )
-
-
 def outputs_last(w: Factor) -> Factor:
     return Factor(namespace(w.values).moveaxis(w.values, 0, -1), w.zero_point)
 
@@ -110,8 +84,33 @@ def fold_zero_point(x: Factor, w: Factor, bias: Array | None) -> Array | None:
     return add_bias(sums * -x.zero_point, bias)
 
 
+@dataclass(frozen=True)
 class Kernels:
     """A product returns `finish(sums + bias)`. Filters are laid out as in TFLite."""
+
+    fast_math: bool = False
+    """Lets the platform choose the precision of float products, which on a GPU is TF32."""
+    in_float16: bool = False
+
+    def dot(self, x: Array, w: Array) -> Array:
+        """`[..., K]` times `[K, N]`."""
+        return self._contract(lax.dot_general, x, w, (((x.ndim - 1,), (0,)), ((), ())))
+
+    def slide(
+        self, x: Array, w: Array, window: Window, pads: windows.Pads, groups: int = 1
+    ) -> Array:
+        """XLA's own convolution, by a filter `[*window, inputs, outputs]`."""
+        spatial = "DHW"[-len(window.size) :]
+        layouts = f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"
+        geometry = window.strides, pads, None, window.dilations, layouts, groups
+        return self._contract(lax.conv_general_dilated, x, w, *geometry)
+
+    def _contract(self, primitive: Callable[..., Array], x: Array, w: Array, *how: Any) -> Array:
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            return primitive(x, w, *how, preferred_element_type=np.int32)
+        if self.in_float16:
+            return primitive(x.astype(np.float16), w.astype(np.float16), *how).astype(x.dtype)
+        return primitive(x, w, *how, precision=None if self.fast_math else lax.Precision.HIGHEST)
 
     def materialize(self, x: Array) -> Array:
         """Marks a value that should be stored, and not computed again where it is used."""
@@ -131,7 +130,7 @@ class Kernels:
         *_, depth, outputs = w.values.shape
         groups = x.values.shape[-1] // depth
         if x.is_float:
-            sums = slide(x.values, w.values, window, window.pads(x.values), groups)
+            sums = self.slide(x.values, w.values, window, window.pads(x.values), groups)
             return finish(add_bias(sums, bias))
         positions = window.positions(x.values)
         patches = window.patches(self._padded(x, window.pads(x.values)), positions)
@@ -217,10 +216,10 @@ class Kernels:
         rows, outputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w.values.shape[-1]
         is_cheaper_apart = outputs % _COLUMNS_PER_STEP == 0 and x.shape[-1] <= _SHORT_SUM
         if not (is_cheaper_apart and w.is_offset):
-            sums = with_column_of_ones(functools.partial(dot, rows), w)
+            sums = with_column_of_ones(functools.partial(self.dot, rows), w)
         else:
             totals = rows.sum(axis=-1, keepdims=True, dtype=np.int32)
-            sums = dot(rows, w.values) - totals * np.asarray(w.zero_point, np.int32)
+            sums = self.dot(rows, w.values) - totals * np.asarray(w.zero_point, np.int32)
         return sums.reshape(*x.shape[:-1], outputs)
 
 

@@ -14,17 +14,19 @@ from tfl2jax.errors import OptionError, suggestion
 from tfl2jax.ir import Module, TensorId
 from tfl2jax.model.keys import tensor_keys
 from tfl2jax.model.programs import Compiler
-from tfl2jax.passes import params, real, rewrites
+from tfl2jax.passes import circle, params, real, rewrites
 from tfl2jax.passes.custom import CustomOps, with_functions
 from tfl2jax.quant import PROFILES, Profile
+from tfl2jax.quant.profiles import CIRCLE_REFERENCE
 
-_REAL_FORMS = ("float",)
+_REAL_FORMS = {"float": real.to_real, "fake_quant": real.to_fake_quantized}
 
 
 @dataclass(frozen=True, eq=False)
 class Blueprint:
     name: str
     arithmetic: str
+    custom_ops: CustomOps
     stored: Module
     computed: Module
     """What runs: the stored module, or its differentiable form."""
@@ -33,7 +35,14 @@ class Blueprint:
 
     @property
     def profile(self) -> Profile:
-        return PROFILES["reference" if self.arithmetic in _REAL_FORMS else self.arithmetic]
+        if self.is_real or self.arithmetic == "reference":
+            return CIRCLE_REFERENCE if self.stored.dialect == "circle" else PROFILES["reference"]
+        return PROFILES[self.arithmetic]
+
+    @property
+    def is_real(self) -> bool:
+        """Whether the leaves are real values, and not the codes that the file stores."""
+        return self.arithmetic in _REAL_FORMS
 
     @functools.cached_property
     def keys(self) -> dict[TensorId, str]:
@@ -50,7 +59,7 @@ class Blueprint:
     @functools.cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256()
-        functions = tuple(n.options.get("function") for g in self.computed.graphs for n in g.nodes)
+        functions = self.custom_ops
         for part in _parts(
             (self.arithmetic, self.stored.graphs, self.stored.signatures, functions)
         ):
@@ -58,7 +67,14 @@ class Blueprint:
         return digest.digest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Blueprint, (self.name, self.arithmetic, self.stored, self.computed, self.params)
+        return Blueprint, (
+            self.name,
+            self.arithmetic,
+            self.custom_ops,
+            self.stored,
+            self.computed,
+            self.params,
+        )
 
 
 def split(
@@ -72,11 +88,15 @@ def split(
     module = module.mapped(rewrites.with_signed_hybrid_weights)
     computed = module.mapped(lambda graph: with_functions(rewrites.rewrite(graph), custom_ops))
     if chosen in _REAL_FORMS:
-        computed = computed.mapped(real.to_real)
+        computed = computed.mapped(_REAL_FORMS[chosen])
+    elif module.dialect == "circle":
+        computed = computed.mapped(circle.with_float_islands)
     weights = params.find_params(computed)
     stored, computed = (params.without_params(form, weights) for form in (module, computed))
     layout = {at: (value.shape, value.dtype) for at, value in weights.items()}
-    return Blueprint(name, chosen, stored, computed, layout), list(weights.values())
+    return Blueprint(name, chosen, dict(custom_ops), stored, computed, layout), list(
+        weights.values()
+    )
 
 
 def _parts(value: Any) -> Iterator[bytes]:

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tfl2jax.ir import TensorId
-from tfl2jax.model import files
+from tfl2jax.model import blueprint, files
 from tfl2jax.model.keys import tensor_keys
 from tfl2jax.model.specs import TensorSpec, TensorSpecs, stored_spec
 from tfl2jax.passes import support
-from tfl2jax.quant import PROFILES
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,8 @@ def inspect(source: files.Source) -> Description:
     def named(graph: int, tensors: Mapping[str, int]) -> dict[str, TensorSpec]:
         return {alias: spec(graph, index) for alias, index in tensors.items()}
 
-    problems = support.problems(module.graphs, PROFILES["reference"])
+    runnable, _ = blueprint.split(name, module, "reference", {})
+    problems = support.problems(runnable.computed.graphs, runnable.profile)
     return Description(
         name,
         module.description,

@@ -1,9 +1,14 @@
 """Loads a model."""
 
-from tfl2jax.backends import default_backend
-from tfl2jax.model import blueprint, files
+from collections.abc import Mapping
+from typing import Any
+
+from tfl2jax.backends import choose
+from tfl2jax.errors import BackendError
+from tfl2jax.model import blueprint, effects, files
 from tfl2jax.model.model import Model
 from tfl2jax.model.plan import OutputNames, Plan, Settings, find_outputs
+from tfl2jax.options import Options, backend_list
 from tfl2jax.passes.custom import CustomOps
 
 
@@ -14,6 +19,8 @@ def load(
     outputs: OutputNames | None = None,
     float_io: bool = False,
     arithmetic: str = "reference",
+    backends: Any = None,
+    options: Options | str | Mapping[str, Any] | bytes | None = None,
     custom_ops: CustomOps | None = None,
     strict_shapes: bool = True,
 ) -> Model:
@@ -25,12 +32,29 @@ def load(
         outputs: Tensor keys or indices to return instead. Only what they need is run.
         float_io: Take and return real values, quantizing and dequantizing at the edges.
         arithmetic: Whose integers to reproduce: "reference" (LiteRT's reference kernels) or
-            "micro" (TFLite Micro). Or "float", a differentiable form without rounding.
+            "micro" (TFLite Micro). Or a differentiable form: "float" (no rounding) or
+            "fake_quant" (rounding, with straight-through gradients).
+        backends: A preference list or comma string, such as "GpuAcc,CpuAcc", of Arm NN's ids,
+            JAX's platforms or devices. It overrides a list in `options`.
+        options: An `Options`, or what `Options.parse` takes.
         custom_ops: A JAX function for each custom op's name. It gets the operands by position,
             and by keyword those of the op's options that it takes.
         strict_shapes: With `False`, any dimension of an input may differ from the file's.
     """
+    parsed = Options.parse(options)
+    effects.on_process(parsed)
+    backend = choose(parsed.backends if backends is None else _listed(backends), parsed)
     shared, weights = blueprint.split(*files.read_source(source), arithmetic, custom_ops or {})
     tensors = None if outputs is None else find_outputs(shared, signature, outputs)
-    settings = Settings(default_backend(), signature, tensors, float_io, strict_shapes)
-    return Model(Plan(shared, settings), weights)
+    plan = Plan(
+        shared,
+        Settings(backend, parsed.without("backends"), signature, tensors, float_io, strict_shapes),
+    )
+    effects.on_plan(parsed, plan)
+    return Model(plan, weights)
+
+
+def _listed(backends: Any) -> tuple[Any, ...]:
+    if not (entries := backend_list(backends)):
+        raise BackendError("backends= is empty. Name one, such as CpuAcc, or leave it out.")
+    return entries

@@ -2,9 +2,11 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cachetools
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,12 +51,17 @@ class _Chunked:
             empty = jax.tree.map(lambda x: jnp.zeros_like(stacked(x)), outputs)
             return lax.fori_loop(np.int32(0), count, step, (carry, empty))
 
-        self.constants = trace.constants
         arguments = np.int32(0), carry, jax.tree.map(stacked, inputs)
-        self.executable = trace.compile(loop, *arguments, shares_cores=shares_cores)
 
-    def __call__(self, count: int, carry: Any, inputs: Any) -> Any:
-        return self.executable(self.constants, np.int32(count), carry, inputs)
+        @cachetools.cached({}, lock=threading.Lock())
+        def program(device: Any) -> Any:
+            return trace.compile(loop, *arguments, device=device, shares_cores=shares_cores)
+
+        self._program = program
+        program(trace.backend.device)
+
+    def __call__(self, device: Any, count: int, carry: Any, inputs: Any) -> Any:
+        return self._program(device)(np.int32(count), carry, inputs)
 
 
 class Loop:
@@ -78,14 +85,14 @@ class Loop:
         edges = tiled(trace.arguments[1]), tiled(trace.results)
         self._run = _Chunked(trace, body, capacity // tile, None, *edges, shares_cores=True)
 
-    def __call__(self, count: int, inputs: Any) -> Any:
+    def __call__(self, device: Any, count: int, inputs: Any) -> Any:
         """Takes and returns NumPy arrays that hold `count` samples."""
         tiles, lead = -(-count // self.tile), (self.capacity // self.tile, self.tile)
 
         def staged(x: NDArray[Any]) -> NDArray[Any]:
             return _staged(x, tiles * self.tile, self.capacity).reshape(*lead, *x.shape[1:])
 
-        _, results = self._run(tiles, None, jax.tree.map(staged, inputs))
+        _, results = self._run(device, tiles, None, jax.tree.map(staged, inputs))
         return jax.tree.map(
             lambda x: np.asarray(x).reshape(self.capacity, *x.shape[2:])[:count], results
         )
@@ -96,6 +103,7 @@ class Stream:
 
     def __init__(self, trace: Trace):
         self.faults, (state, inputs) = trace.faults, trace.arguments
+        self._device = trace.backend.device
         outputs = trace.results._replace(state=None)
         edges = 1 + sum(map(size_in_bytes, jax.tree.leaves((inputs, outputs))))
         self.capacity = int(np.clip(_CHUNK_BYTES // 8 // edges, 1, 1024))
@@ -108,7 +116,7 @@ class Stream:
 
     def __call__(self, count: int, state: Any, inputs: Any) -> Any:
         staged = jax.tree.map(lambda x: _staged(x, count, self.capacity), inputs)
-        state, results = self._run(count, state, staged)
+        state, results = self._run(self._device, count, state, staged)
         return jax.tree.map(lambda x: np.asarray(x)[:count], results)._replace(state=state)
 
 

@@ -1,8 +1,10 @@
 """The model that `load` returns."""
 
 import functools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -10,7 +12,8 @@ import jax
 
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.model import arguments, batching, prediction, streaming, transformed, weights
+from tfl2jax.ir import Module
+from tfl2jax.model import arguments, batching, editing, prediction, streaming, transformed, weights
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import OutputNames, Plan, find_outputs
 from tfl2jax.model.runner import Runner
@@ -109,6 +112,21 @@ class Model:
         for key, value in params.items():
             leaves[look_up(places, key, "param")] = value
         return Model.tree_unflatten(self._plan, weights.checked(self._plan.blueprint, leaves))
+
+    def with_quantization(self, changes: Mapping[str, Any]) -> "Model":
+        """A model whose named tensors have another `(scale, zero_point)`, or another's `quantization`.
+
+        Stored integers stay as they are, and nothing propagates to other tensors.
+        """
+        blueprint, leaves = editing.requantized(self._plan.blueprint, self._runner.leaves, changes)
+        return Model.tree_unflatten(Plan(blueprint, self._plan.settings), leaves)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the whole file atomically, in its own format, with this model's edits."""
+        editing.save(self._stored_module(), Path(path))
+
+    def _stored_module(self) -> Module:
+        return editing.stored_module(self._plan.blueprint, self._runner.leaves)
 
     def signature(self, name: str) -> "Model":
         """Another entry point of the same file, which shares this one's weights and state."""

@@ -22,6 +22,7 @@ from tfl2jax.model.outputs import Outputs
 from tfl2jax.model.specs import TensorSpec, stored_spec
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
+from tfl2jax.options import Options
 from tfl2jax.passes import edges, inference, schedule, state, statics, support, validate, widths
 
 OutputNames = str | int | Iterable[str | int]
@@ -30,6 +31,7 @@ OutputNames = str | int | Iterable[str | int]
 @dataclass(frozen=True)
 class Settings:
     backend: Backend
+    options: Options
     signature: str | None = None
     outputs: tuple[int, ...] | None = None
     float_io: bool = False
@@ -156,7 +158,8 @@ class Plan:
         self, leaves: Sequence[Array], kernels: Kernels, faults: list[str] | None = None
     ) -> Interpreter:
         params = dict(zip(self.blueprint.params, leaves, strict=True))
-        return Interpreter(self.module, params, self.blueprint.profile, kernels, faults)
+        prints = self.settings.options["debug-data"]
+        return Interpreter(self.module, params, self.blueprint.profile, kernels, faults, prints)
 
     def result(self, values: Sequence[Any]) -> Any:
         """One output as it is, and several as `Outputs`."""
@@ -168,7 +171,7 @@ class Plan:
         own_inputs = self.module.graphs[self.graph.index].inputs
         is_computed = at.graph == self.graph.index and at.tensor not in own_inputs
         if is_computed and not (shape or tensor.has_rank or tensor.is_constant):
-            shape = self._inferred_shapes.get(at.tensor, shape)
+            shape = self.inferred_shapes.get(at.tensor, shape)
         return replace(spec, shape=shape, dtype=tensor.dtype)
 
     def _edge_spec(self, own: int, edge: int) -> TensorSpec:
@@ -187,11 +190,11 @@ class Plan:
             return self.evaluate(leaves, PORTABLE, None, inputs, graph).results
 
         leaves = [jax.ShapeDtypeStruct(*leaf) for leaf in self.blueprint.params.values()]
-        with jax.enable_x64(self.needs_64_bits):
+        with jax.enable_x64(True):
             return [result.shape for result in jax.eval_shape(trace, leaves, inputs)]
 
     @functools.cached_property
-    def _inferred_shapes(self) -> dict[int, Shape]:
+    def inferred_shapes(self) -> dict[int, Shape]:
         return inference.infer_shapes(self.graph, self.shapes)
 
 

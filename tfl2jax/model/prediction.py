@@ -83,9 +83,11 @@ def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[Arrays]:
         return [np.asarray(narrowed(runner.plan, *output)) for output in enumerate(outputs)]
 
     try:
-        seen = 0
+        seen, devices = 0, itertools.cycle(runner.devices)
         for batch in batches:
-            in_flight.append([pool.submit(job) for job in _jobs(runner, batch, seen)])
+            in_flight.append(
+                [pool.submit(job, next(devices)) for job in _jobs(runner, batch, seen)]
+            )
             seen += count_of(batch)
             while in_flight and sum(map(len, in_flight)) - len(in_flight[0]) >= runner.workers:
                 yield oldest()
@@ -135,7 +137,7 @@ def first_sample(plan: Plan, batch: Batch) -> list[Input]:
     ]
 
 
-def _jobs(runner: Runner, batch: Batch, first: int) -> Iterator[Callable[[], Arrays]]:
+def _jobs(runner: Runner, batch: Batch, first: int) -> Iterator[Callable[[Any], Arrays]]:
     """Cuts a batch into equal shares that each fit one call of a program."""
     for stretch in with_equal_statics(runner.plan, batch):
         sample, count = first_sample(runner.plan, stretch), count_of(stretch)
@@ -163,12 +165,17 @@ def with_statics(sample: Sequence[Input], share: Batch) -> list[Input]:
 
 
 def _compute(
-    runner: Runner, loop: Loop | None, sample: Sequence[Input], share: Batch, first: int
+    runner: Runner,
+    loop: Loop | None,
+    sample: Sequence[Input],
+    share: Batch,
+    first: int,
+    device: Any,
 ) -> Arrays:
     inputs = with_statics(sample, share)
     with jax.enable_x64(runner.plan.needs_64_bits):
         if loop:
-            results, _, faults = loop(count_of(share), inputs)
+            results, _, faults = loop(device, count_of(share), inputs)
             raise_first_fault(faults, loop.faults, "sample", first)
         elif count_of(share):
             results = runner.call(None, jax.tree.map(lambda x: x[0], inputs)).results

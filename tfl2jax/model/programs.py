@@ -85,11 +85,17 @@ class Trace:
         results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.results), results)
 
-    def compile(self, function: Callable[..., Any], *arguments: Any, shares_cores: bool) -> Any:
-        """Compiles a function whose first parameter takes the constants."""
+    def compile(
+        self, function: Callable[..., Any], *arguments: Any, device: Any, shares_cores: bool
+    ) -> Callable[..., Any]:
+        """Compiles a function whose first parameter takes the constants, and supplies those."""
+        constants = self.constants
+        if device != self.backend.device:
+            constants = [self.compiler.place(value, device) for value in constants]
         options = self.backend.compiler_options(shares_cores=shares_cores)
-        arguments = self.constants, *arguments
-        return self.compiler.compile(function, arguments, self.backend.device, options)
+        with jax.enable_x64(self.has_64_bits):
+            executable = self.compiler.compile(function, (constants, *arguments), device, options)
+        return functools.partial(executable, constants)
 
     def stored_bytes(self) -> list[int]:
         """The size of each value that the function computes."""
@@ -106,12 +112,12 @@ class Single:
     """One call."""
 
     def __init__(self, trace: Trace):
-        self._constants, self.faults = trace.constants, trace.faults
-        self._has_64_bits = trace.has_64_bits
-        self._executable = trace.compile(trace.replay, *trace.arguments, shares_cores=False)
+        self.faults, self._has_64_bits = trace.faults, trace.has_64_bits
+        device = trace.backend.device
+        self._run = trace.compile(trace.replay, *trace.arguments, device=device, shares_cores=False)
 
     def __call__(self, *arguments: Any) -> Any:
         if not self._has_64_bits:
-            return self._executable(self._constants, *arguments)
+            return self._run(*arguments)
         with jax.enable_x64(True):
-            return self._executable(self._constants, *arguments)
+            return self._run(*arguments)

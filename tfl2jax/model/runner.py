@@ -51,6 +51,7 @@ class Runner:
         self.plan, self.leaves = plan, leaves
         self.has_traced_leaves = is_traced(*leaves)
         self.device = plan.settings.backend.device
+        self.devices = plan.settings.backend.devices
         self.workers = plan.settings.backend.workers
         self._lock = threading.RLock()
         self._built = cachetools.LRUCache[Any, Any](3 * MOST_PROGRAMS)
@@ -85,7 +86,10 @@ class Runner:
                 )
                 break
             except ValueNeededError as error:
-                if cuts.get(error.node):
+                if (
+                    cuts.get(error.node)
+                    or self.plan.settings.options["disable-tflite-runtime-fallback"]
+                ):
                     raise
                 with self._lock:
                     cuts = (
@@ -147,7 +151,7 @@ class Runner:
     def _trace(self, segment: Segment, state: State | None, inputs: Sequence[Input]) -> Trace:
         plan, backend = self.plan, self.plan.settings.backend
         evaluate = functools.partial(
-            plan.evaluate, self.leaves, backend.kernels, graph=segment.graph
+            plan.evaluate, self.leaves, backend.kernels_on(backend.platform), graph=segment.graph
         )
         return Trace(evaluate, (state, inputs), backend, plan.blueprint.compiler)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
+import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, is_traced
-from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
 from tfl2jax.model import batching
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input, Static
@@ -22,13 +22,21 @@ Transformed = Callable[[Mode, State | None, Sequence[Input]], Evaluation]
 
 def jitted(plan: Plan, leaves: Sequence[Array], *, has_traced_leaves: bool) -> Transformed:
     """Known weights are packed while tracing. Traced ones are packed in the graph."""
-    if has_traced_leaves:
-        return functools.partial(_with_traced_leaves, plan, leaves)
 
     def tfl2jax_model(mode: Mode, state: State | None, inputs: Sequence[Input]) -> Evaluation:
         return _evaluate(plan, leaves, mode, state, inputs)
 
-    return jax.jit(tfl2jax_model, static_argnums=0)
+    function: Transformed = jax.jit(tfl2jax_model, static_argnums=0)
+    if has_traced_leaves:
+        function = functools.partial(_with_traced_leaves, plan, leaves)
+    has_wide_leaves = has_traced_leaves and any(x.dtype == np.int64 for x in leaves)
+
+    def call(mode: Mode, state: State | None, inputs: Sequence[Input]) -> Evaluation:
+        with jax.enable_x64(plan.needs_64_bits or has_wide_leaves):
+            evaluation = function(mode, state, inputs)
+        return evaluation._replace(results=_narrowed(plan, evaluation.results))
+
+    return call
 
 
 def known_if_small(x: Input) -> Input:
@@ -41,8 +49,8 @@ def known_if_small(x: Input) -> Input:
 def _evaluate(
     plan: Plan, leaves: Sequence[Array], mode: Mode, state: State | None, inputs: Sequence[Input]
 ) -> Evaluation:
-    def using(kernels: Kernels) -> Evaluation:
-        once = functools.partial(plan.evaluate, leaves, kernels)
+    def using(platform: str) -> Evaluation:
+        once = functools.partial(plan.evaluate, leaves, plan.settings.backend.kernels_on(platform))
         if mode == "once":
             return once(state, inputs)
         if mode == "scanned":
@@ -55,9 +63,9 @@ def _evaluate(
 
     # The platform is only known when the caller's program is lowered.
     evaluation: Evaluation = lax.platform_dependent(
-        cpu=functools.partial(using, TUNED_CPU), default=functools.partial(using, PORTABLE)
+        cpu=functools.partial(using, "cpu"), default=functools.partial(using, "other")
     )
-    return evaluation._replace(results=_narrowed(plan, evaluation.results))
+    return evaluation
 
 
 _with_traced_leaves = jax.jit(_evaluate, static_argnums=(0, 2))

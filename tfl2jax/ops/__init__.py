@@ -3,6 +3,7 @@
 from tfl2jax.ops import (  # noqa: F401
     activations,
     binary,
+    circle,
     comparisons,
     control_flow,
     conversions,

@@ -84,10 +84,10 @@ def divide(a: Array, b: Array, *, to: Output) -> Array:
 
 
 @op("DIV", "T, T -> T", T="signed")
-def divide_integers(a: Array, b: Array, *, to: Output, require: Require) -> Array:
-    """It rounds down, not toward zero."""
+def divide_integers(a: Array, b: Array, *, to: Output, xp: Namespace, require: Require) -> Array:
+    """Toward zero, as converters expect of it. NNAPI's op of this name rounds down."""
     require(b != 0, "a division by zero")
-    return to.activation(a // b)
+    return to.activation((a - xp.fmod(a, b)) // b)
 
 
 @op("FLOOR_DIV", "T, T -> T", T="float")

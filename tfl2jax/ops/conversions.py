@@ -8,7 +8,7 @@ from tfl2jax.arrays import Array, is_symbolic, namespace
 from tfl2jax.ir import code_range
 from tfl2jax.ops.registry import Require, moves, op
 from tfl2jax.quant import Blocks, Encoding, Output, Quantized
-from tfl2jax.quant.encoding import unfused
+from tfl2jax.quant.encoding import unfused, without_gradient
 from tfl2jax.quant.fixed_point import round_away
 
 _CODES = "q|qint2|qint4|quint4|qint32"
@@ -17,7 +17,7 @@ _CODES = "q|qint2|qint4|quint4|qint32"
 @op("QUANTIZE", f"float32 -> {_CODES}@*")
 def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
     """Only the nodes that `float_io` adds `saturate`."""
-    return out.quantize(x, saturate=saturate)
+    return out.quantize(without_gradient(x), saturate=saturate)
 
 
 @op("QUANTIZE", f"{_CODES} -> {_CODES}")
@@ -26,7 +26,7 @@ def requantize(x: Quantized, *, to: Output) -> Array:
 
 
 @op("DEQUANTIZE", f"{_CODES}@* -> float32")
-@op("DEQUANTIZE", "bint2|bint4|bint8|buint4 -> float32")
+@op("DEQUANTIZE", "bint2|bint4|bint8|buint4|buint8 -> float32")
 def dequantize(x: Quantized | Blocks) -> Array:
     return x.real
 
@@ -57,6 +57,13 @@ def reinterpret(x: Array, *, out: Encoding) -> Array:
 def densify(x: Array) -> Array:
     """A sparse operand reaches every rule dense."""
     return x
+
+
+@op("FAKE_QUANT", "float32 -> float32", when=lambda graph, node: "encoding" in node.options)
+def round_to_codes(x: Array, *, encoding: Encoding) -> Array:
+    """The node that `arithmetic="fake_quant"` adds. Where it saturates, the gradient is zero."""
+    rounded, is_inside = encoding.nearest(x)
+    return straight_through(rounded, namespace(x).where(is_inside, x, 0))
 
 
 @op("FAKE_QUANT", "float32 -> float32")

@@ -164,7 +164,7 @@ def basic_lstm(
     joined = jnp.concatenate([x.codes, hidden.codes], axis=-1)
     sums = kernels.matmul(Factor(joined, 128), as_factor(w), bias, unchanged)
     bias_scale = Encoding.of(graph.tensors[list(node.operands)[3]]).scale
-    gates = rounding.twice(sums, 4096 * bias_scale).clip(*_INT16)
+    gates = rounding.twice_up(sums, 4096 * bias_scale).clip(*_INT16)
     added, news, kept, shown = jnp.split(gates, 4, axis=-1)
     news = shift_right(multiply_16(gate_sigmoid(added), gate_tanh(news)), 4)
     state = (news + multiply_16(gate_sigmoid(kept), cell.steps)).clip(*_INT16)

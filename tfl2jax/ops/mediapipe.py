@@ -10,7 +10,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Node
-from tfl2jax.kernels import Kernels, Window, portable, windows
+from tfl2jax.kernels import PORTABLE, Kernels, Window, windows
 from tfl2jax.ops.convolution import convolve_transposed
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Output
@@ -79,14 +79,14 @@ def crop_matrix(
     points = jnp.reshape(landmarks, (-1, 3))[:, :2] * multiplier
     across, down = points[right_rotation_idx] - points[left_rotation_idx]
     upright = _rotation(target_rotation_radians - jnp.arctan2(down, across))
-    turned = portable.dot(points[np.int32(subset_idxs)], upright.T)
+    turned = PORTABLE.dot(points[np.int32(subset_idxs)], upright.T)
     low, high, size = (
         turned.min(axis=0),
         turned.max(axis=0),
         np.float32([output_width, output_height]),
     )
     linear = upright.T * (np.float32([scale_x, scale_y]) * (high - low) / size)
-    shift = portable.dot((low + high) / 2, upright) - portable.dot(size / 2, linear.T)
+    shift = PORTABLE.dot((low + high) / 2, upright) - PORTABLE.dot(size / 2, linear.T)
     return jnp.eye(4, dtype=np.float32).at[:2, :2].set(linear).at[:2, 3].set(shift)[None]
 
 

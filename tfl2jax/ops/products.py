@@ -101,10 +101,16 @@ def _block_sums(x: Factor, w: Blocks, kernels: Kernels) -> Array:
     return (sums.astype(np.float32) * w.scales.T.astype(np.float32)).sum(axis=0)
 
 
+def _scales_by_column(graph: Graph, node: Node) -> bool:
+    b = graph.tensors[list(node.operands)[1]]
+    columns = len(b.shape) - 1 - node.options["adj_y"]
+    return b.quantization is None or b.quantization.axis in (None, columns)
+
+
 @op("BATCH_MATMUL", "T, T -> T", T="float32")
-@op("BATCH_MATMUL", f"float32, {NARROW_WEIGHTS} -> float32")
-@op("BATCH_MATMUL", "T, T -> T", T="q8")
-@op("BATCH_MATMUL", "qint16, qint8|qint16 -> qint16")
+@op("BATCH_MATMUL", f"float32, {NARROW_WEIGHTS}@* -> float32", when=_scales_by_column)
+@op("BATCH_MATMUL", "T, T@* -> T", T="q8", when=_scales_by_column)
+@op("BATCH_MATMUL", "qint16, qint8|qint16@* -> qint16", when=_scales_by_column)
 def batch_matmul(
     a: Operand,
     b: Operand,

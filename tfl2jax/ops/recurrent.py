@@ -184,7 +184,12 @@ def svdf(
     )
 
 
-@op("SVDF", "qint8, qint8, T, qint32|int32?, state T -> qint8", T="qint16 qint8")
+@op(
+    "SVDF",
+    "qint8, qint8, T, qint32|int32?, state T -> qint8",
+    T="qint16 qint8",
+    ignores="asymmetric_quantize_inputs",
+)
 def svdf_quantized(
     x: Quantized,
     by_feature: Quantized,

@@ -22,9 +22,10 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.kernels import Window
@@ -187,6 +188,9 @@ def _operand(slot: Slot, graph: Graph, index: int, values: Mapping[int, Array]) 
     tensor, value = graph.tensors[index], values[index]
     if tensor.type in _SUB_BYTE:
         value = value.astype(_SUB_BYTE[tensor.type])
+    if tensor.type == "int64" and is_traced(value):
+        with jax.enable_x64(True):  # A caller's own jit will have narrowed it.
+            value = value.astype(np.int64)
     if tensor.sparsity:
         value = sparse.densify(value, tensor)
     if tensor.block_quantization:

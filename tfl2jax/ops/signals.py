@@ -5,7 +5,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
-from tfl2jax.kernels import portable
+from tfl2jax.kernels import PORTABLE
 from tfl2jax.ops.registry import op
 
 
@@ -44,8 +44,8 @@ def cepstrum(
     )
     bank = _mel_bank(power.shape[-1], sample_rate.item(), bands, *limits)
     angles = np.pi / bands * np.outer(np.arange(bands) + 0.5, np.arange(dct_coefficient_count))
-    energies = jnp.log(jnp.maximum(portable.dot(jnp.sqrt(power), bank), 1e-12))
-    return portable.dot(energies, np.float32(np.sqrt(2 / bands) * np.cos(angles)))
+    energies = jnp.log(jnp.maximum(PORTABLE.dot(jnp.sqrt(power), bank), 1e-12))
+    return PORTABLE.dot(energies, np.float32(np.sqrt(2 / bands) * np.cos(angles)))
 
 
 def _mel_bank(bins: int, sample_rate: int, bands: int, lowest: int, highest: int) -> Array:

@@ -2,33 +2,23 @@
 
 from dataclasses import replace
 
-from tfl2jax.ir import Graph, Node, Tensor
+from tfl2jax.ir import Graph
+from tfl2jax.passes.builder import Builder
 
 
 def with_real_edges(graph: Graph) -> Graph:
-    tensors, before, after = list(graph.tensors), [], []
-
-    def real_twin(index: int) -> int:
-        tensor = graph.tensors[index]
-        tensors.append(
-            Tensor(tensor.name, "float32", tensor.shape, tensor.free_axes, tensor.has_rank)
-        )
-        return len(tensors) - 1
+    new = Builder(graph)
 
     def real_input(index: int) -> int:
         if not graph.tensors[index].is_quantized or graph.tensors[index].is_constant:
             return index
-        before.append(
-            Node("QUANTIZE", (twin := real_twin(index),), (index,), {"saturate": True}, index=-1)
-        )
+        new.quantize(twin := new.float_twin(index), index, at=-1)
         return twin
 
-    def real_output(index: int) -> int:
-        if not graph.tensors[index].is_quantized:
-            return index
-        after.append(Node("DEQUANTIZE", (index,), (twin := real_twin(index),), index=-1))
-        return twin
-
-    inputs, outputs = tuple(map(real_input, graph.inputs)), tuple(map(real_output, graph.outputs))
-    nodes = (*before, *graph.nodes, *after)
-    return replace(graph, tensors=tuple(tensors), nodes=nodes, inputs=inputs, outputs=outputs)
+    inputs = tuple(map(real_input, graph.inputs))
+    for node in graph.nodes:
+        new.add(node)
+    outputs = tuple(
+        new.dequantized(i, at=-1) if graph.tensors[i].is_quantized else i for i in graph.outputs
+    )
+    return replace(new.graph(), inputs=inputs, outputs=outputs)

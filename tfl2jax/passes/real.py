@@ -1,5 +1,6 @@
 """The differentiable form of a quantized graph: the same ops, on real values."""
 
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -9,6 +10,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.ir import Graph, Node, Tensor, frozen
 from tfl2jax.ops import find_rule
+from tfl2jax.passes.builder import Builder
 from tfl2jax.quant import Blocks, Encoding, sparse
 
 
@@ -74,3 +76,40 @@ def _real_node(graph: Graph, node: Node) -> Node:
     ends_at_six = abs((highest - lowest) * out.scale - 6) < out.scale / 2
     activation = "RELU6" if ends_at_six else "RELU"
     return replace(node, options={**node.options, "fused_activation_function": activation})
+
+
+def to_fake_quantized(graph: Graph) -> Graph:
+    """The real form, with each tensor that was quantized rounded to what its codes can hold."""
+    encodings, real = real_encodings(graph), Builder(to_real(graph))
+    written = {index for node in graph.nodes for index in node.outputs}
+
+    @functools.cache
+    def rounded(index: int) -> int:
+        if index not in encodings or index in written or graph.tensors[index].is_variable:
+            return index
+        real.add(
+            Node(
+                "FAKE_QUANT",
+                (index,),
+                (twin := real.float_twin(index),),
+                {"encoding": encodings[index]},
+            )
+        )
+        return twin
+
+    for node in real.original.nodes:
+        inputs = tuple(index if index is None else rounded(index) for index in node.inputs)
+        outputs = tuple(real.float_twin(i) if i in encodings else i for i in node.outputs)
+        real.add(replace(node, inputs=inputs, outputs=outputs))
+        for exact, index in zip(outputs, node.outputs, strict=True):
+            if exact != index:
+                real.add(
+                    Node(
+                        "FAKE_QUANT",
+                        (exact,),
+                        (index,),
+                        {"encoding": encodings[index]},
+                        index=node.index,
+                    )
+                )
+    return real.graph()

@@ -67,7 +67,7 @@ def _why_absent(op: str) -> str:
 
 def tensor_feature(tensor: Tensor) -> str | None:
     if tensor.type not in DTYPES and tensor.type != "resource":
-        return f"has the type {tensor.type}, which JAX does not have"
+        return f"has the type {tensor.type}, which tfl2jax does not compute with"
     if tensor.unknown_feature:
         return f"has {tensor.unknown_feature}"
     blocks = tensor.block_quantization

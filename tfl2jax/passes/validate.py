@@ -11,9 +11,11 @@ from tfl2jax.ir import Graph, Tensor, code_range
 def validate(stored: Graph, graph: Graph) -> None:
     """Checks, as the file stores them, the tensors that a scheduled graph uses."""
     used = {index for node in graph.nodes for index in (*node.operands, *node.outputs)}
-    for index in sorted({*used, *graph.inputs, *graph.outputs}):
+    for index in sorted({*used, *graph.inputs, *graph.outputs} & set(range(len(stored.tensors)))):
         tensor = stored.tensors[index]
-        if fault := quantization_fault(tensor) or _structure_fault(stored, tensor):
+        # Kernels never read the scale of a bias or an index, so converters leave anything there.
+        fault = quantization_fault(tensor) if tensor.dtype.itemsize <= 2 else None
+        if fault := fault or _structure_fault(stored, tensor):
             raise FormatError(f"tensor {tensor.name!r} has {fault}. Export the model again.")
 
 
@@ -32,8 +34,7 @@ def _structure_fault(graph: Graph, tensor: Tensor) -> str | None:
 
 
 def quantization_fault(tensor: Tensor) -> str | None:
-    # Kernels never read the scale of a bias or an index, so converters leave anything there.
-    if not tensor.is_quantized or tensor.quantization is None or tensor.dtype.itemsize > 2:
+    if not tensor.is_quantized or tensor.quantization is None:
         return None
     (scale, zero_point), axis = tensor.quantization, tensor.quantization.axis
     if not np.all(np.isfinite(scale) & (scale >= 0 if tensor.is_constant else scale > 0)):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tfl2jax.arrays import Array, namespace
+from tfl2jax.arrays import Array, is_traced, namespace
+from tfl2jax.errors import UnsupportedError
 from tfl2jax.ir import Tensor, code_range
 from tfl2jax.quant.fixed_point import round_away, x86_int32
 
@@ -43,6 +44,24 @@ def true_divide(x: Array, divisor: Array | float) -> Array:
     with jax.enable_x64(True):
         wide = namespace(x, divisor).asarray(divisor, np.float32).astype(np.float64)
         return (x.astype(np.float64) / wide).astype(np.float32)
+
+
+def without_gradient(x: Array) -> Array:
+    """Marks a value that is about to be rounded, so that nobody takes zeros for its gradient."""
+    return _refuses_gradient(x) if is_traced(x) else x
+
+
+@jax.custom_jvp
+def _refuses_gradient(x: Array) -> Array:
+    return x
+
+
+@_refuses_gradient.defjvp
+def _refuse(*_: Any) -> Any:
+    raise UnsupportedError(
+        "This model rounds to integers, so its gradient would be zero. Load it with "
+        'arithmetic="float" (no rounding) or arithmetic="fake_quant" (straight-through gradients).'
+    )
 
 
 def unfused(product: Array) -> Array:
@@ -85,26 +104,33 @@ class Encoding:
 
     def codes(self, steps: Array, activation: Activation = LINEAR) -> Array:
         """Codes from int32 multiples of the scale, saturating."""
-        zero_point = self._along(self.zero_point, steps, np.int32)
+        zero_point = self.along(self.zero_point, steps, np.int32)
         return (steps + zero_point).clip(*self.limits(activation)).astype(self.dtype)
 
     def steps(self, codes: Array) -> Array:
         """The int32 multiples of the scale that codes stand for."""
-        return codes.astype(np.int32) - self._along(self.zero_point, codes, np.int32)
+        return codes.astype(np.int32) - self.along(self.zero_point, codes, np.int32)
 
     def dequantize(self, codes: Array) -> Array:
         steps = codes if self.dtype == np.int64 else self.steps(codes)
-        return steps.astype(np.float32) * self._along(self.scale, codes, np.float32)
+        return steps.astype(np.float32) * self.along(self.scale, codes, np.float32)
 
     def quantize(self, real: Array, *, saturate: bool) -> Array:
         """With ties away from zero. Without `saturate`, what int32 cannot hold casts as on x86."""
         xp = namespace(real)
-        steps = round_away(true_divide(real, self._along(self.scale, real, np.float32)))
+        steps = round_away(true_divide(real, self.along(self.scale, real, np.float32)))
         if saturate:
             return self.codes(xp.nan_to_num(steps).clip(-(2.0**30), 2.0**30).astype(np.int32))
         return self.codes(x86_int32(steps))
 
-    def _along(self, values: Any, like: Array, dtype: Any) -> Array:
+    def nearest(self, real: Array) -> tuple[Array, Array]:
+        """The nearest values that codes stand for, and where that took no saturation."""
+        scale, zero_point = (self.along(v, real, np.float32) for v in (self.scale, self.zero_point))
+        steps = round_away(true_divide(real, np.where(scale > 0, scale, np.float32(1))))
+        kept = steps.clip(*(np.float32(limit) - zero_point for limit in self.limits()))
+        return kept * scale, kept == steps
+
+    def along(self, values: Any, like: Array, dtype: Any) -> Array:
         values = np.asarray(values, dtype)
         if self.axis is None or not values.ndim:
             return values[()]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array
-from tfl2jax.quant.encoding import true_divide, unfused
+from tfl2jax.quant.encoding import true_divide, unfused, without_gradient
 from tfl2jax.quant.fixed_point import round_away
 
 
@@ -23,6 +23,7 @@ class Group(NamedTuple):
 
 
 def quantize_group(x: Array, *, asymmetric: bool) -> Group:
+    x = without_gradient(x)
     return _asymmetric(x) if asymmetric else _symmetric(x)
 
 

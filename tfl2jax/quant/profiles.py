@@ -42,3 +42,6 @@ PROFILES = {
         ),
     )
 }
+
+CIRCLE_REFERENCE = Profile("reference", wide_exceptions=_DENSE_IN_FLOAT64)
+"""ONE's interpreter rounds twice everywhere, and has no dense layer on int16."""

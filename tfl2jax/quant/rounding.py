@@ -61,6 +61,18 @@ def uniform(channels: Array) -> Array:
     return channels.max() if channels.min() == channels.max() else channels
 
 
+def twice_up(
+    x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
+) -> Array:
+    """Like `twice`, but both roundings send ties up, as in LiteRT's optimized products on x86."""
+    mantissa, exponent = fixed_point.split_multiplier(np.divide(scale, out_scale))
+    if promise.limit << max(int(exponent.max()), 0) < 2**29:
+        return twice_by(x, mantissa, exponent, promise._replace(rectified=True))
+    right = np.maximum(-exponent, 0)
+    product = fixed_point.multiply(x << np.maximum(exponent, 0), mantissa)
+    return (product >> right) + ((product >> np.maximum(right - 1, 0)) & np.minimum(right, 1))
+
+
 def in_float64(
     x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
 ) -> Array:

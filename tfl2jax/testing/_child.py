@@ -4,6 +4,8 @@ import os
 import pickle
 from typing import Any
 
+import numpy as np
+
 _RESOLVERS = {
     "reference": "BUILTIN_REF",
     "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
@@ -35,10 +37,14 @@ def run_litert(
         for detail, x in given:
             interpreter.set_tensor(detail["index"], x)
         interpreter.invoke()
-        results.append(
-            [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details()]
-        )
+        results.append([_read(interpreter, d) for d in interpreter.get_output_details()])
     return results
+
+
+def _read(interpreter: Any, detail: dict[str, Any]) -> Any:
+    if 0 in detail["shape"]:  # LiteRT refuses to hand out an empty tensor.
+        return np.empty(detail["shape"], detail["dtype"])
+    return interpreter.get_tensor(detail["index"])
 
 
 def _call_signature(interpreter: Any, signature: str, inputs: dict[str, Any]) -> Any:
