@@ -6,13 +6,19 @@ import zipfile
 
 import numpy as np
 import pytest
-from checking import SHARED, needs_shared
+from checking import SHARED, assert_agree, needs_shared
+from jax import default_backend
 
 import tfl2jax
-from tfl2jax.ops import RULES
 from tfl2jax.testing.parity import as_tuple
 
 pytestmark = [needs_shared, pytest.mark.exhaustive]
+
+
+DIVIDES_DOWN = pytest.mark.xfail(
+    reason="NNAPI rounds an int32 DIV down; we truncate, as LiteRT and its converters do",
+    strict=True,
+)
 
 
 def cases(archive):
@@ -21,37 +27,70 @@ def cases(archive):
     with zipfile.ZipFile(SHARED / "cases" / f"{archive}.zip") as opened:
         manifest = json.loads(opened.read("manifest.json"))
     return [
-        pytest.param(archive, name, entry, id=f"{archive}-{name}")
+        pytest.param(
+            archive,
+            name,
+            entry,
+            id=f"{archive}-{name}",
+            marks=[DIVIDES_DOWN] * ("div_int32" in name),
+        )
         for name, entry in manifest.items()
-        if is_in_scope(entry)
     ]
 
 
-def is_in_scope(entry):
-    ops = set(entry.get("ops", ()))
-    partial = {"CAST", "EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"}
-    return ops <= RULES.keys() - partial and "16" not in entry.get("dtype", "")
-
-
 @pytest.fixture(scope="module")
-def archives():
+def unpack():
+    """A case's model file, inputs and outputs."""
     opened = {path.stem: zipfile.ZipFile(path) for path in (SHARED / "cases").glob("*.zip")}
-    yield opened
+
+    def unpacked(archive, name, entry):
+        arrays = dict(np.load(io.BytesIO(opened[archive].read(f"{name}.npz"))))
+        inputs, outputs = (
+            [arrays[f"{side}_{i}"] for i in range(sum(key.startswith(side) for key in arrays))]
+            for side in ("input", "output")
+        )
+        return opened[archive].read(entry["file"]), inputs, outputs
+
+    yield unpacked
     for archive in opened.values():
         archive.close()
 
 
-@pytest.mark.parametrize(("archive", "name", "entry"), [*cases("armnn"), *cases("nnapi")])
-def test_case(archive, name, entry, archives):
-    model = tfl2jax.load(archives[archive].read(entry["file"]))
-    arrays = dict(np.load(io.BytesIO(archives[archive].read(f"{name}.npz"))))
-    inputs = [arrays[f"input_{i}"] for i in range(sum(k.startswith("input") for k in arrays))]
+def checked_outputs(model, inputs, expected, entry):
     outputs = as_tuple(model.step(model.init_state(), *inputs)[0])
-    assert len(outputs) == len(arrays) - len(inputs)
-    for place, actual in enumerate(outputs):
-        expected = arrays[f"output_{place}"]
-        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        if expected.dtype.kind == "f":
-            np.testing.assert_allclose(actual, expected, rtol=entry["rtol"], atol=entry["atol"])
+    for actual, wanted in zip(outputs, expected, strict=True):
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(actual, wanted, rtol=entry["rtol"], atol=entry["atol"])
         else:
-            np.testing.assert_allclose(actual.astype(int), expected, rtol=0, atol=entry["steps"])
+            np.testing.assert_allclose(actual.astype(int), wanted, rtol=0, atol=entry["steps"])
+    return outputs
+
+
+@pytest.mark.parametrize(
+    "backend", ["CpuRef", "CpuAcc", *["GpuAcc"] * (default_backend() == "gpu")]
+)
+@pytest.mark.parametrize(("archive", "name", "entry"), [*cases("armnn"), *cases("circle")])
+def test_case(archive, name, entry, backend, unpack):
+    file, inputs, expected = unpack(archive, name, entry)
+    checked_outputs(tfl2jax.load(file, backends=backend), inputs, expected, entry)
+
+
+@pytest.mark.parametrize(("archive", "name", "entry"), cases("nnapi"))
+def test_nnapi_case(archive, name, entry, unpack, oracle):
+    file, inputs, expected = unpack(archive, name, entry)
+    if "LSH_PROJECTION" in entry["ops"]:
+        with pytest.raises(tfl2jax.UnsupportedError, match="LSH_PROJECTION"):
+            tfl2jax.load(file)
+        return
+    outputs = checked_outputs(tfl2jax.load(file), inputs, expected, entry)
+    if entry["litert_agrees"] and entry["dtype"] in ("int8", "uint8", "int16"):
+        assert_agree(outputs, oracle.run(file, [inputs])[0], exact=True)
+
+
+@pytest.mark.parametrize(("archive", "name", "entry"), cases("circle"))
+def test_circle_case_after_saving(archive, name, entry, unpack, tmp_path):
+    file, inputs, expected = unpack(archive, name, entry)
+    tfl2jax.load(file).save(path := tmp_path / "saved.circle")
+    assert path.read_bytes()[4:8] == b"CIR0"
+    checked_outputs(tfl2jax.load(path), inputs, expected, entry)

@@ -11,7 +11,7 @@ from tfl2jax import FormatError, UnsupportedError
 
 def test_a_file_that_is_not_a_model(tmp_path):
     (path := tmp_path / "notes.tflite").write_text("Remember the milk")
-    with pytest.raises(FormatError, match=r"notes\.tflite.*not a TFLite model"):
+    with pytest.raises(FormatError, match=r"notes\.tflite.*not a TFLite or Circle model"):
         tfl2jax.load(path)
     with pytest.raises(FileNotFoundError):
         tfl2jax.load(tmp_path / "missing.tflite")

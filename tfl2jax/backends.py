@@ -90,7 +90,7 @@ def choose(preferences: Sequence[Any], options: Options) -> Backend:
 def _default() -> Backend:
     with jax.ensure_compile_time_eval():
         device = next(iter(jax.device_put(0).addressable_shards)).device
-    return replace(_of_device(device), is_pinned=jax.config.jax_default_device is not None)  # type: ignore[attr-defined]
+    return replace(_of_device(device), is_pinned=jax.config.jax_default_device is not None)
 
 
 def _of_device(device: Any) -> Backend:
@@ -121,7 +121,8 @@ def _of_name(entry: str) -> Backend:
     known = {word.lower(): word for word in (*_PLATFORMS, *_NEVER_AVAILABLE)}
     if (spelled := known.get(name.lower())) is None:
         nearest = [known[word] for word in difflib.get_close_matches(name.lower(), known, n=1)]
-        reason = f"There is no such backend. {suggestion(nearest[0] if nearest else name, nearest or _PLATFORMS)}"
+        advice = f"Did you mean {nearest[0]!r}?" if nearest else suggestion(name, _PLATFORMS)
+        reason = f"There is no such backend. {advice}"
         warnings.warn(f"Skipping {entry!r}. {reason}", stacklevel=5)
         raise BackendError(reason)
     if spelled in _NEVER_AVAILABLE:

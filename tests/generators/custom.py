@@ -28,7 +28,10 @@ def detection(d):
     return Case(
         [d.tensor((1, 60, d.choice(4, 6)), span=4), scores, anchors.constant()],
         [FLOAT] * 4,
-        y_scale=10.0, x_scale=10.0, h_scale=5.0, w_scale=5.0,
+        y_scale=10.0,
+        x_scale=10.0,
+        h_scale=5.0,
+        w_scale=5.0,
         max_detections=d.integer(1, 100 if is_regular else 6),
         max_classes_per_detection=each,
         detections_per_class=d.integer(1, 8),

@@ -46,7 +46,7 @@ def stored_module(blueprint: Blueprint, leaves: Sequence[Array]) -> Module:
     def filled(at: TensorId, tensor: Tensor) -> Tensor:
         if at not in values:
             return tensor
-        data = np.asarray(values[at])
+        data: Array = np.asarray(values[at])
         if at in encodings:
             scale, zero_point = (
                 encodings[at].along(v, data, np.float64)
@@ -82,7 +82,7 @@ def _spread(
 
 
 def _quantized(key: str, tensor: Tensor, values: Array, scale: Any, zero_point: Any) -> Array:
-    if not np.isfinite(values).all():
+    if not np.isfinite(np.asarray(values)).all():
         raise InputError(f"The param {key!r} holds NaN or infinity, which no integer stands for.")
     lowest, highest = code_range(tensor.dtype)
     codes = round_away(values / np.where(scale == 0, 1, scale)) + zero_point
@@ -120,11 +120,7 @@ def _quantization(key: str, tensor: Tensor, given: Any) -> Quantization:
         raise InputError(
             f"The tensor {key!r} holds {tensor.type} values, not codes with one scale."
         )
-    axis = (
-        given.axis
-        if isinstance(given, Quantization)
-        else tensor.quantization and tensor.quantization.axis
-    )
+    axis = getattr(given if isinstance(given, Quantization) else tensor.quantization, "axis", None)
     try:
         scale, zero_point = map(np.asarray, given)
         if (

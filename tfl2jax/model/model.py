@@ -114,7 +114,7 @@ class Model:
         return Model.tree_unflatten(self._plan, weights.checked(self._plan.blueprint, leaves))
 
     def with_quantization(self, changes: Mapping[str, Any]) -> "Model":
-        """A model whose named tensors have another `(scale, zero_point)`, or another's `quantization`.
+        """A model whose named tensors have another `(scale, zero_point)` or `quantization`.
 
         Stored integers stay as they are, and nothing propagates to other tensors.
         """
@@ -170,7 +170,7 @@ class Model:
         return outputs, after or state
 
     def scan(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
-        """`step` over inputs of the shape `[T, *shape]`: the stacked outputs, and the last state."""
+        """`step` over inputs `[T, *shape]`: the stacked outputs, and the last state."""
         plan, runner = self._plan, self._runner
         state = streaming.checked_state(state, plan.blank_state)
         steps, is_short = streaming.as_steps(plan, arguments.bind(plan, inputs, named))

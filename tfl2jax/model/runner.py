@@ -118,8 +118,10 @@ class Runner:
     def _run(self, segment: Segment, state: State | None, inputs: Sequence[Input]) -> Evaluation:
         if segment.on_host:
             faults: list[str] = []
-            known = jax.tree.map(np.asarray, (state, inputs))
-            evaluation = self.plan.evaluate(self.leaves, PORTABLE, *known, segment.graph, faults)
+            state, inputs = jax.tree.map(np.asarray, (state, inputs))
+            evaluation = self.plan.evaluate(
+                self.leaves, PORTABLE, state, inputs, segment.graph, faults
+            )
         else:
             program = self._single(segment, state, inputs)
             evaluation, faults = program(state, inputs), program.faults

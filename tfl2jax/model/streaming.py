@@ -31,7 +31,7 @@ def checked_state(state: Any, blank: State) -> State:
 
 def as_steps(plan: Plan, values: Sequence[Any]) -> tuple[Batch, bool]:
     """`[T, *shape]` for each input, and whether the caller has left out their leading 1."""
-    steps: Batch = [None] * len(values)
+    steps: list[Any] = [None] * len(values)
     is_short = False
     for place, value in enumerate(values):
         if value is not None:
@@ -54,7 +54,8 @@ def shared_statics(plan: Plan, steps: Batch) -> list[Input]:
 
 
 def scan(runner: Runner, state: State, steps: Batch) -> tuple[prediction.Arrays, State]:
-    plan, parts, done = runner.plan, [], 0
+    plan, done = runner.plan, 0
+    parts: list[prediction.Arrays] = []
     for stretch in prediction.with_equal_statics(plan, jax.tree.map(np.asarray, steps)):
         sample, start = prediction.first_sample(plan, stretch), 0
         while start < prediction.count_of(stretch) or not parts:

@@ -40,7 +40,7 @@ def jitted(plan: Plan, leaves: Sequence[Array], *, has_traced_leaves: bool) -> T
 
 
 def known_if_small(x: Input) -> Input:
-    """A concrete count or switch may steer a loop or a branch, and the caller's trace fixes it anyway."""
+    """A concrete count or switch may steer a loop or a branch, and the trace fixes it anyway."""
     if x is None or isinstance(x, Static) or is_traced(x) or x.dtype.kind not in "ib":
         return x
     return Static(x) if x.size == 1 and may_be_static(x.shape, x.dtype) else x

@@ -1,10 +1,10 @@
 """The ops that only Circle has."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tfl2jax.arrays import Array
+from tfl2jax.ops.normalization import standardized
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Output
 
@@ -13,7 +13,7 @@ from tfl2jax.quant import Output
 def instance_norm(x: Array, gamma: Array, beta: Array, *, epsilon: float, to: Output) -> Array:
     """Rank 4 is `[batch, height, width, channels]`, but rank 3 is `[batch, channels, length]`."""
     axes, shape = ((2,), (-1, 1)) if x.ndim == 3 else ((1, 2), (-1,))
-    standard = jax.nn.standardize(x, axes, epsilon=epsilon, algorithm="stable")
+    standard = standardized(x, axes, epsilon)
     return to.activation(gamma.reshape(shape) * standard + beta.reshape(shape))
 
 

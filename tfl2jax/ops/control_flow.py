@@ -99,7 +99,8 @@ def while_loop(
 ) -> list[Array]:
     """A `scan` if its length is known, which gives it gradients. Unrolled only if shapes change."""
     loop = _Loop(call, call.graph(cond_subgraph_index), call.graph(body_subgraph_index), operands)
-    start, count = loop.start(state), loop.count()
+    start = loop.start(state)
+    count: Any = loop.count()
     if count is not None:
         require(count < MOST_ITERATIONS, "a condition that never turns false")
     try:

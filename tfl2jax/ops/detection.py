@@ -75,7 +75,7 @@ def _real(x: Operand) -> Array:
     return unfused(x.real) if isinstance(x, Quantized) else x
 
 
-def _decode(encodings: Array, anchors: Array, scales: Sequence[float]) -> list[Array]:
+def _decode(encodings: Array, anchors: Array, scales: Array) -> list[Array]:
     """Corners, from offsets to the anchors' centres and logarithms of sizes."""
     with jax.enable_x64(True):
         offsets = jnp.asarray(encodings.T[:4]).astype(np.float64) / np.float64(scales)[:, None]
@@ -89,7 +89,8 @@ def _decode(encodings: Array, anchors: Array, scales: Sequence[float]) -> list[A
     "CUSTOM:TFLite_Detection_PostProcess",
     "float32|q8, float32|q8, float32|q8 -> T, T, T, T",
     T="float32",
-    ignores="_output_quantized _output_types _output_shapes _support_output_type_float_in_quantized_op",
+    ignores="_output_quantized _output_types _output_shapes "
+    "_support_output_type_float_in_quantized_op",
 )
 def detect(
     encodings: Operand,

@@ -98,7 +98,8 @@ def resize_bilinear_unsigned(
 ) -> Array:
     """In float32, whose rounding makes the order of the four terms matter."""
     across, down = _axes(x, size, align_corners, half_pixel_centers)
-    total, x = np.float32(0), kernels.materialize(x)
+    total: Array = np.float32(0)
+    x = kernels.materialize(x)
     *columns, right = across.float_neighbours()
     *rows, lower = down.float_neighbours()
     for column, by_column in zip(columns, (1 - right, right), strict=True):

@@ -26,7 +26,8 @@ _INDEX = "int16|index"
 def _checked(indices: Array, sizes: Sequence[int], require: Require) -> tuple[Array, Array]:
     """Flat int32 indices for coordinates along the last axis, and which of them are in range."""
     xp = namespace(indices, *sizes)
-    flat, inside = np.int32(0), np.ones(indices.shape[:-1], bool) if not sizes else np.True_
+    flat: Array = np.int32(0)
+    inside: Array = np.True_ if sizes else np.ones(indices.shape[:-1], bool)
     for axis, size in enumerate(sizes):
         index = indices[..., axis]
         index = index.astype(np.int32) if index.dtype.itemsize < 4 else index
@@ -91,9 +92,9 @@ def look_up_real_rows(
         scales, offsets = (np.resize(np.float32(v), each) for v in (table.scale, table.zero_point))
         real = (rows(table.codes).astype(np.float32) - rows(offsets)) * rows(scales)
     else:
-        offsets = None if table.zero_points is None else rows(table.zero_points)
+        zero_points = None if table.zero_points is None else rows(table.zero_points)
         real = replace(
-            table, codes=rows(table.codes), scales=rows(table.scales), zero_points=offsets
+            table, codes=rows(table.codes), scales=rows(table.scales), zero_points=zero_points
         ).real
     inside = inside.reshape(ids.shape + (1,) * (len(table.shape) - 1))
     return namespace(real).where(inside, real, np.float32(np.nan)).astype(out.dtype)

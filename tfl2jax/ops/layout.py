@@ -85,4 +85,4 @@ def diagonal_matrix(x: Array, *, out: Encoding, xp: Namespace) -> Array:
 @moves("MATRIX_SET_DIAG", "T, T -> T")
 def set_diagonal(x: Array, diagonal: Array, *, xp: Namespace) -> Array:
     by_row = diagonal[..., np.minimum(np.arange(x.shape[-2]), min(x.shape[-2:]) - 1), None]
-    return xp.where(np.eye(*x.shape[-2:], dtype=bool), by_row, x)
+    return xp.where(np.eye(x.shape[-2], x.shape[-1], dtype=bool), by_row, x)

@@ -11,6 +11,7 @@ from tfl2jax.arrays import Array
 from tfl2jax.kernels import Kernels
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops import recurrent
+from tfl2jax.ops.normalization import standardized
 from tfl2jax.ops.recurrent import ANY_ACTIVATION, CELL_ACTIVATIONS, WEIGHTS, Projector, stacked
 from tfl2jax.ops.registry import op
 
@@ -121,7 +122,7 @@ class FloatCell:
             if w.peepholes[which] is not None:
                 value = value + recurrent.real_values(w.peepholes[which]) * cell
             if w.norms[which] is not None:
-                value = jax.nn.standardize(value, epsilon=1e-8, algorithm="stable")
+                value = standardized(value, -1, epsilon=1e-8)
                 value = value * w.norms[which] + w.biases[which]
             return activation(value) if which == CELL else jax.nn.sigmoid(value)
 

@@ -36,8 +36,9 @@ def max_pool_with_cells(
     padded = kernels.materialize(windows.pad(x, window.pads(x), -np.inf))
     taps = list(window.taps(padded, window.positions(x)))
     best, cell = functools.reduce(jnp.maximum, taps), jnp.zeros_like(taps[0])
-    for number, tap in reversed(list(enumerate(taps))):
-        cell = jnp.where(tap == best, np.float32(number), cell)
+    # Among equals the first wins, going down each column.
+    for number in np.arange(len(taps)).reshape(window.size).T.ravel()[::-1]:
+        cell = jnp.where(taps[number] == best, np.float32(number), cell)
     return to.activation(best), cell
 
 
@@ -75,7 +76,7 @@ def crop_matrix(
     scale_y: float,
     multiplier: float = 1.0,
 ) -> Array:
-    """The matrix from the pixels of an upright crop round some landmarks to the landmarks' space."""
+    """The matrix from the pixels of an upright crop round some landmarks to their space."""
     points = jnp.reshape(landmarks, (-1, 3))[:, :2] * multiplier
     across, down = points[right_rotation_idx] - points[left_rotation_idx]
     upright = _rotation(target_rotation_radians - jnp.arctan2(down, across))

@@ -84,6 +84,11 @@ def log_softmax_8_bit(x: Quantized, *, to: Output) -> Array:
     return to.codes_from_nominal(steps, 1 / 16, to.encoding.limits()[1])
 
 
+def standardized(x: Array, axes: int | tuple[int, ...], epsilon: float) -> Array:
+    centred = x - x.mean(axes, keepdims=True)
+    return centred * lax.rsqrt((centred * centred).mean(axes, keepdims=True) + epsilon)
+
+
 @op("L2_NORMALIZATION", "float32 -> float32")
 def normalize(x: Array, *, to: Output) -> Array:
     length = jnp.sqrt(jnp.maximum((x * x).sum(axis=-1, keepdims=True), 1e-12))

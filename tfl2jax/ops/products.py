@@ -25,7 +25,7 @@ from tfl2jax.ops.schemes import (
 )
 from tfl2jax.quant import Blocks, Output, hybrid, rounding
 
-_PLAIN_DENSE = {"weights_format": ["DEFAULT"], "quant_spec": [None, b""]}
+_PLAIN_DENSE: dict[str, list[Any]] = {"weights_format": ["DEFAULT"], "quant_spec": [None, b""]}
 
 
 def _rows(x: Operand, depth: int) -> Operand:

@@ -22,7 +22,7 @@ SEQUENCE_OPS = tuple(
 
 WEIGHTS = "float32|qint8"
 
-CELL_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+CELL_ACTIVATIONS: dict[str, Any] = {
     **ACTIVATIONS,
     "TANH": jnp.tanh,
     "SIGN_BIT": lambda x: jnp.signbit(x).astype(x.dtype),
@@ -51,7 +51,7 @@ class Projector:
 
 
 def stacked(parts: Sequence[Any]) -> Any:
-    """Several gates' weights as one matrix, so that a step takes one product. `None` is left out."""
+    """Several gates' weights as one matrix, for one product a step. `None` is left out."""
     parts = [part for part in parts if part is not None]
     if not parts:
         return None
@@ -108,8 +108,8 @@ def rnn(
     hidden: Array,
     aux: Array | None = None,
     aux_weights: Operand | None = None,
-    reverse: bool = False,
     *,
+    reverse: bool = False,
     fused_activation_function: str,
     asymmetric_quantize_inputs: bool,
     time_major: bool = True,
@@ -144,7 +144,8 @@ def bidirectional_rnn(
     aux, *aux_weights = operands[8:]
     (forward, one), (backward, other) = (
         rnn(
-            *(fed, *operands[4 * way : 4 * way + 4], fed_aux, aux_weights[way], bool(way)),
+            *(fed, *operands[4 * way : 4 * way + 4], fed_aux, aux_weights[way]),
+            reverse=bool(way),
             fused_activation_function=fused_activation_function,
             asymmetric_quantize_inputs=asymmetric_quantize_inputs,
             time_major=time_major,

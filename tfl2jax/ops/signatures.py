@@ -3,8 +3,9 @@
     T, T@0, bias int32? -> T        T, static index -> T        T... -> T
 
 Each slot is a type variable, a group from `GROUPS`, or kinds joined by `|`. A kind is a tensor
-type, with `q` in front if quantized, or `b` if in blocks. `?` makes a slot optional, `...` repeats it, and
-`@0` allows one scale for each entry of axis 0 (`@*`: of any axis). A role may come first:
+type, with `q` in front if quantized, or `b` if in blocks. `?` makes a slot optional, `...`
+repeats it, and `@0` allows one scale for each entry of axis 0 (`@*`: of any axis). A role may come
+first:
 
     static   the rule needs the value while tracing, as a NumPy array
     data     the same, but it is data: a program is not compiled for each value

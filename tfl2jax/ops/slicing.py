@@ -74,7 +74,8 @@ def _has_fixed_size(graph: Graph, node: Node) -> bool:
 def slice_(x: Array, begin: Array, size: Array, *, require: Require) -> Array:
     if is_traced(begin):
         require(
-            (begin >= 0) & (begin <= (x.shape - size).astype(begin.dtype)), "an index out of range"
+            (begin >= 0) & (begin <= (np.array(x.shape) - size).astype(begin.dtype)),
+            "an index out of range",
         )
         return lax.dynamic_slice(x, list(begin.astype(np.int32)), size.tolist())
     starts = begin.tolist()

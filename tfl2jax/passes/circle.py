@@ -11,8 +11,8 @@ from tfl2jax.passes.builder import Builder
 from tfl2jax.quant import Encoding
 
 ALWAYS_IN_FLOAT = (
-    "ATAN2 COS FLOOR INSTANCE_NORM L2_NORMALIZATION LOG_SOFTMAX POW RMS_NORM ROPE RSQRT SIN SOFTMAX "
-    "SQRT SQUARE SQUARED_DIFFERENCE"
+    "ATAN2 COS FLOOR INSTANCE_NORM L2_NORMALIZATION LOG_SOFTMAX POW RMS_NORM ROPE RSQRT SIN "
+    "SOFTMAX SQRT SQUARE SQUARED_DIFFERENCE"
 ).split()
 """Upstream has no integer kernel for these, or one that assumes TFLite's output scale."""
 

@@ -1,15 +1,14 @@
 """Finds a model's state, and which nodes read and write it."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfl2jax.ir import DTYPES, Graph, Module, Node
 from tfl2jax.ops.random import GENERATING_OPS, initial_generator
 from tfl2jax.ops.recurrent import SEQUENCE_OPS
-from tfl2jax.ops.variables import generator_key, resource_key, variable_key
+from tfl2jax.ops.variables import State, generator_key, resource_key, variable_key
 from tfl2jax.quant import Encoding
 
 
@@ -70,7 +69,7 @@ def initializers(module: Module) -> tuple[int, ...]:
     return tuple(dict.fromkeys(index for node in calls for index in node.subgraphs))
 
 
-def blank_state(module: Module) -> dict[str, NDArray[Any]]:
+def blank_state(module: Module) -> State:
     """The whole file's state, before the initializers run."""
     blank = {}
     for graph in module.graphs:

@@ -62,7 +62,7 @@ def interpolate(table: Array, codes: Array) -> Array:
 
 
 def in_c(name: str) -> HostFunction:
-    """A float32 function of the C library. LiteRT's tables come from it, last-bit errors and all."""
+    """A float32 function of the C library. LiteRT's tables have its last-bit errors."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
     function = prototype((name, ctypes.CDLL("ucrtbase" if os.name == "nt" else None)))
     return np.vectorize(function, otypes=[np.float32])

@@ -1,0 +1,74 @@
+"""Rewires a file, so that its inner tensors can be seen, or so that each op runs by itself."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tfl2jax.ir import DTYPES, Graph, Module, Node
+
+_DECIDING_OPS = ("FLOOR", "CEIL", "ROUND", "FAKE_QUANT", "CUSTOM:TFLite_Detection_PostProcess")
+_ARGMAX_POOL = "CUSTOM:MaxPoolingWithArgmax2D"
+
+
+def observable(graph: Graph) -> dict[int, Node]:
+    """The computed tensors that runtimes hand out, and mean the same by, with their writers."""
+    return {
+        index: node
+        for node in graph.nodes
+        for index in node.outputs[: 1 if node.op == _ARGMAX_POOL else None]
+        if graph.tensors[index].type in DTYPES
+        and graph.tensors[index].dtype.kind != "V"
+        and node.op != "DENSIFY"
+        and not (
+            node.op == "DEQUANTIZE"
+            and graph.tensors[index].type == "float32"
+            and _is_of_weights(graph, node)
+        )
+    }
+
+
+def _is_of_weights(graph: Graph, node: Node) -> bool:
+    operand = graph.tensors[next(node.operands)]
+    return operand.is_constant or operand.type == "float16"
+
+
+def _with_graph(module: Module, graph: Graph) -> Module:
+    return module.mapped(lambda other: graph if other.index == graph.index else other)
+
+
+def exposed(module: Module, entry: int, tensors: Sequence[int]) -> Module:
+    """These tensors are the outputs."""
+    names = {str(index): index for index in tensors}
+    signatures = (replace(s, outputs=names) if s.graph == entry else s for s in module.signatures)
+    graph = replace(module.graphs[entry], outputs=tuple(tensors))
+    return replace(_with_graph(module, graph), signatures=tuple(signatures))
+
+
+def isolated(module: Module, entry: int, tensors: Sequence[int]) -> Module:
+    """These tensors are further inputs, and the outputs are what their nodes make of those."""
+    graph = module.graphs[entry]
+    twins = {index: len(graph.tensors) + place for place, index in enumerate(tensors)}
+    nodes = (replace(n, outputs=tuple(twins.get(i, i) for i in n.outputs)) for n in graph.nodes)
+    cut = replace(
+        graph,
+        tensors=(*graph.tensors, *(graph.tensors[index] for index in tensors)),
+        nodes=tuple(nodes),
+        inputs=(*graph.inputs, *tensors),
+        outputs=tuple(twins.values()),
+    )
+    return _with_graph(module, cut)
+
+
+def kind_of_graph(graphs: Sequence[Graph]) -> str:
+    """ "integer", "float", or "mixed" where a computed float decides something discrete."""
+    has_floats = decides = False
+    for graph in graphs:
+        for node in graph.nodes:
+            inputs, outputs = graph.tensors_of(node)
+            reads = any(t and "float" in t.type and not t.is_constant for t in inputs)
+            writes = ["float" in t.type or "complex" in t.type for t in outputs]
+            has_floats |= any(writes) and node.op != "DEQUANTIZE"
+            is_hybrid = any(t and (t.is_quantized or t.block_quantization) for t in inputs)
+            is_discrete = not all(writes) and node.op not in ("SHAPE", "RANK", "WHILE")
+            decides |= reads and (is_hybrid or is_discrete)
+            decides |= node.op in (*_DECIDING_OPS, _ARGMAX_POOL)
+    return "integer" if not has_floats else "mixed" if decides else "float"

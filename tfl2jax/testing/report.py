@@ -1,0 +1,184 @@
+"""The outcome of a comparison, as records, as a text table and as HTML."""
+
+import html
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfl2jax.testing import parity
+
+_MOST_PRINTED_ROWS = 40
+
+
+class Tally:
+    """Sums up one tensor's errors over many samples."""
+
+    def __init__(self) -> None:
+        self.largest = self.signal = self.noise = 0.0
+        self.ok = True
+
+    def add(self, actual: NDArray[Any], expected: NDArray[Any], ok: bool) -> None:
+        """Takes real values, or multiples of the scale."""
+        self.ok &= ok
+        self.largest = max(self.largest, parity.gap(actual, expected))
+        if actual.shape == expected.shape:
+            is_finite = np.isfinite(actual) & np.isfinite(expected)
+            ours, theirs = (x[is_finite].astype(complex) for x in (actual, expected))
+            self.signal += float((abs(theirs) ** 2).sum())
+            self.noise += float((abs(ours - theirs) ** 2).sum())
+
+    @property
+    def snr(self) -> float:
+        if not self.noise:
+            return math.inf
+        return 10 * math.log10(self.signal / self.noise) if self.signal else -math.inf
+
+
+@dataclass(frozen=True)
+class Row:
+    """One tensor. Its `alone` figures are for its op, fed the other side's own inputs."""
+
+    tensor: str
+    op: str
+    node: int
+    ok: bool
+    error: float
+    """The largest difference: in steps for a quantized tensor, and else absolute."""
+    snr: float
+    """In decibels."""
+    saturation: float | None
+    """The share of a quantized tensor's values that lie at either end of its range."""
+    ok_alone: bool | None
+    error_alone: float | None
+    snr_alone: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    against: str
+    samples: int
+    failing_samples: tuple[int, ...]
+    rows: tuple[Row, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failing_samples
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def first_divergence(self) -> Row | None:
+        """The first op that is off by itself, or failing that the first tensor that is off."""
+        alone = (row for row in self.rows if row.ok_alone is False)
+        return next(alone, None) or next((row for row in self.rows if not row.ok), None)
+
+    def records(self) -> list[dict[str, Any]]:
+        """The rows as plain dictionaries, which a data frame takes."""
+        return list(map(asdict, self.rows))
+
+    def summary(self) -> str:
+        if self.ok:
+            return f"All {self.samples} samples agree with {self.against}."
+        text = (
+            f"{len(self.failing_samples)} of {self.samples} samples differ from {self.against}, "
+            f"first sample {self.failing_samples[0]}."
+        )
+        if row := self.first_divergence:
+            where = f"node {row.node}, output {row.tensor!r}"
+            text += f" The first op to diverge is {_plain(row.op)} ({where})."
+        return text
+
+    def __repr__(self) -> str:
+        rows = self.rows
+        if len(rows) > _MOST_PRINTED_ROWS:
+            start = rows.index(first) if (first := self.first_divergence) else len(rows)
+            rows = rows[max(min(start - 2, len(rows) - _MOST_PRINTED_ROWS), 0) :][
+                :_MOST_PRINTED_ROWS
+            ]
+        table = [_HEADINGS, *map(_cells, rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+        left_out = [f"({len(self.rows) - len(rows)} more rows are in records())"] * (
+            rows != self.rows
+        )
+        return "\n".join([self.summary(), *lines, *left_out])
+
+    def _repr_html_(self) -> str:
+        def line(cells: Sequence[str], tag: str, style: str = "") -> str:
+            inner = "".join(
+                f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in cells
+            )
+            return f'<tr style="{style}">{inner}</tr>'
+
+        first = self.first_divergence
+        body = "".join(
+            line(_cells(row), "td", "font-weight:bold" * (row is first)) for row in self.rows
+        )
+        return (
+            f"<p>{html.escape(self.summary())}</p>{_plot(self.rows)}"
+            '<div style="max-height:24em;overflow:auto">'
+            f"<table>{line(_HEADINGS, 'th')}{body}</table></div>"
+        )
+
+
+_HEADINGS = ["node", "op", "error", "SNR dB", "error alone", "SNR alone", "saturated", "", "tensor"]
+
+
+def _plain(text: str) -> str:
+    return repr(text)[1:-1]
+
+
+def _cells(row: Row) -> list[str]:
+    numbers = (
+        "" if x is None else f"{x:.3g}"
+        for x in (row.error, row.snr, row.error_alone, row.snr_alone)
+    )
+    saturated = "" if row.saturation is None else f"{row.saturation:.0%}"
+    name = _plain(row.tensor)
+    verdict = "ok" if row.ok else "differs"
+    return [
+        str(row.node),
+        _plain(row.op),
+        *numbers,
+        saturated,
+        verdict,
+        name if len(name) <= 48 else f"...{name[-45:]}",
+    ]
+
+
+def _plot(rows: Sequence[Row]) -> str:
+    """Signal-to-noise by tensor. An exact one sits at the top."""
+    if not any(math.isfinite(row.snr) for row in rows):
+        return ""
+
+    def height(decibels: float) -> float:
+        return 150 - 1.6 * min(max(decibels, 0), 80)
+
+    parts = [
+        f'<path d="M50 {height(n)}H630" stroke="#8884"/>'
+        f'<text x="0" y="{height(n) + 4}">{n}{"+" * (n == 80)} dB</text>'
+        for n in range(0, 81, 20)
+    ]
+    for place, (label, name, colour) in enumerate(
+        [("accumulated", "snr", "#1f77b4"), ("op alone", "snr_alone", "#e6820e")]
+    ):
+        points = [
+            (60 + 560 * (i + 0.5) / len(rows), height(value))
+            for i, row in enumerate(rows)
+            if (value := getattr(row, name)) is not None
+        ]
+        line = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+        parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}"/>')
+        parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}"/>' for x, y in points]
+        parts.append(f'<text x="{50 + 100 * place}" y="10" fill="{colour}">{label}</text>')
+    parts.append(
+        '<text x="50" y="168">Signal-to-noise of each tensor, in the order of the table</text>'
+    )
+    return (
+        f'<svg width="640" height="175" font-size="11" fill="currentColor">{"".join(parts)}</svg>'
+    )
