@@ -1,7 +1,13 @@
 """Assertions and data that several test modules use."""
 
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,6 +16,7 @@ from tfl2jax.testing import parity
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 CORPUS = SHARED / "corpus"
+DIGITS = ROOT / "notebooks" / "digits" / "digits_int8.tflite"
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside the clone")
 
@@ -33,3 +40,30 @@ def assert_agree(actual, expected, others=tuple, exact=False):
         alternatives = lambda place=place: [other[place] for other in others()]  # noqa: E731
         agrees = distance == 0 if exact else parity.agrees(ours, theirs, alternatives)
         assert agrees, f"output {place} is off by {distance}:\n{ours}\n{theirs}"
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that grows by one for each program that is compiled."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def start_python(code, *arguments, **environment):
+    """A fresh process, for whatever JAX settles only once."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, env=os.environ | environment, cwd=ROOT, text=True, **pipes)
+
+
+def output_of(process):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == 0, output
+    return output

@@ -1,104 +1,130 @@
-"""Real models against the oracle, through each way to call them."""
+"""Every public model file: its parity, its saved copy, and its lowering for a GPU."""
 
+import contextlib
 import functools
 import re
 
 import jax
 import numpy as np
 import pytest
-from checking import CORPUS, assert_agree, needs_shared
-from PIL import Image
+from checking import CORPUS, assert_agree, assert_equal, needs_shared
 
 import tfl2jax
-from tfl2jax.testing import samples
+from tfl2jax import formats
+from tfl2jax.errors import ValueNeededError
+from tfl2jax.model import arguments
+from tfl2jax.testing import OracleError, assert_parity, probes, samples
 from tfl2jax.testing.parity import as_tuple
 
-pytestmark = needs_shared
+pytestmark = [needs_shared, pytest.mark.exhaustive]
 
-PHOTOS = "cat_224.bmp grace_hopper.bmp"
-MODELS = {
-    "mobilenet_v2_1.0_224_uint8": PHOTOS,
-    "mobilenet_v1_0.25_128_uint8": PHOTOS,
-    "mobilenet_v1_0.25_128_f32": PHOTOS,
-    "mobilenet_v2_0.35_160_two_class_int8": "burger.jpg",
-    "ssd_slim_120x160_int8": "face.jpg",
-    "mediapipe_face_detection_short_range_fp16": "face.jpg",
-    "mediapipe_hand_landmark_lite_fp16": PHOTOS,
-    "micro_speech_int8": "",
-    "mlperf_ad01_int8": "ad01_*.int8",
-    "mlperf_kws_int8": "kws_*.int8",
-    "mlperf_vww_int8": "vww_*.int8",
-    "mlperf_resnet8_int8": "cifar10_*.int8",
-    "mlperf_resnet8_f32": PHOTOS,
+REFUSED = {
+    "micro_speech_audio_preprocessor_int8": "SignalWindow",
+    "one_while_000": "BatchMatMulV2",
+    "litert_custom_sinh": "Sinh",
+    "litert_max_unpooling_2d": "LiteRtMaxUnpooling2D",
+    "litert_multi_add_flex": "FlexAddV2",
+    "litert_gather_string": "string",
+    "litert_string_input_model_with_signature": "string",
+    "litert_while_op_with_forwarding_input": "string",
+    "litert_add_quantized": "ADD",
+    "litert_add_quantized_int8": "ADD",
 }
-"""Each model's real inputs."""
+WITHOUT_ORACLE = (
+    "mediapipe_face_landmark_attention_fp16",
+    "one_test_onnx",
+    "person_detect_int8",
+    "tflm_seanet_transpose_conv0_int16",
+)
+"""No kernel set of LiteRT runs these. Tests on real inputs cover all but the Circle file."""
+
+PATHS = {
+    path.stem: path for folder in ("models", "ops") for path in sorted(CORPUS.glob(f"{folder}/*"))
+}
+SUPPORTED = [name for name in PATHS if name not in REFUSED] or ["absent"]
 
 
-def path_of(name):
-    return CORPUS / "models" / f"{name}.tflite"
+def entry_points(source, **options):
+    model = tfl2jax.load(source, **options)
+    if len(model.signatures) < 2:
+        return {None: model}
+    return {name: model.signature(name) for name in model.signatures}
 
 
-def real_inputs(path, spec):
-    """`[samples, *shape]`, from a file of raw codes or from a picture."""
-    shape = tuple(size or 1 for size in spec.shape)
-    if path.suffix == ".int8":
-        return np.fromfile(path, np.int8).reshape(-1, *shape)
-    with Image.open(path) as picture:
-        pixels = np.asarray(picture.convert("L" if shape[3] == 1 else "RGB").resize(shape[2:0:-1]))
-    values = {"uint8": pixels, "int8": pixels ^ 128, "float32": pixels / 127.5 - 1}
-    return values[spec.dtype.name].astype(spec.dtype).reshape(1, *shape)
+def calls_for(model, name):
+    inputs = samples.seeded(model.inputs, 20 if model._plan.is_streaming else 2)
+    if name == "tflm_seanet_transpose_conv0_int16":
+        inputs[0][:] = model.outputs[0].shape
+    return [[x[index, ...] for x in inputs] for index in range(len(inputs[0]))] if inputs else [[]]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_parity_singly_batched_predicted_and_under_vmap(name, oracle):
-    model, file = tfl2jax.load(path_of(name)), path_of(name).read_bytes()
-    paths = [p for pattern in MODELS[name].split() for p in (CORPUS / "inputs").glob(pattern)]
-    real = [real_inputs(path, model.inputs[0]) for path in sorted(paths)]
-    data = np.concatenate([*samples.seeded(model.inputs, 3), *real])
-
-    @functools.cache
-    def expected(runtime):
-        return oracle.run(file, [[x] for x in data], runtime=runtime)
-
-    singly = [as_tuple(model(x)) for x in data]
-    for results in (
-        [np.concatenate(output) for output in zip(*singly, strict=True)],
-        as_tuple(model(data[:, 0])),
-        as_tuple(model.predict(data[:, 0])),
-        [output[:, 0] for output in as_tuple(jax.jit(jax.vmap(model))(data))],
-    ):
-        for i, wanted in enumerate(expected("reference")):
-            others = lambda i=i: [expected(other)[i] for other in ("optimized", "xnnpack")]  # noqa: E731
-            assert_agree(tuple(output[i : i + 1] for output in results), wanted, others)
+def results_of(model, calls):
+    state, results = model.init_state(), []
+    for inputs in calls:
+        outputs, after = model.step(state, *inputs)
+        state = after if model._plan.is_streaming else state
+        results.append(as_tuple(outputs))
+    return results
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_lowers_for_cuda_without_integer_convolutions(name):
-    model = tfl2jax.load(path_of(name))
-    inputs = [x[0] for x in samples.seeded(model.inputs, 1)]
-    text = jax.export.export(jax.jit(model), platforms=["cuda"])(*inputs).mlir_module()
-    assert re.search(r"stablehlo\.(dot_general|convolution)", text)
-    assert not re.search(r"stablehlo\.convolution.*xu?i\d+>", text)
+def by_litert(oracle, file, model, signature, calls):
+    """Each kernel set's results, from the first that runs the file on."""
+    for runtime in ("reference", "optimized", "xnnpack"):
+        with contextlib.suppress(OracleError):
+            streams = model._plan.is_streaming
+            yield oracle.run(file, calls, runtime=runtime, signature=signature, keep_state=streams)
 
 
-def test_person_detector_that_litert_refuses_tells_its_pictures_apart():
-    model = tfl2jax.load(path_of("person_detect_int8"))
-
-    def sees_person(name):
-        pixels = np.frombuffer((CORPUS / "inputs" / name).read_bytes()[-96 * 96 :], np.int8)
-        absent, present = model(pixels.reshape(1, 96, 96, 1)[:, ::-1])[0]
-        return present > absent
-
-    assert sees_person("person_96.bmp")
-    assert not sees_person("no_person_96.bmp")
+@pytest.mark.parametrize("name", REFUSED)
+def test_is_refused_by_name(name):
+    with pytest.raises(tfl2jax.UnsupportedError, match=REFUSED[name]):
+        tfl2jax.load(PATHS[name])
 
 
-def test_metadata_gives_labels_and_normalization():
-    model = tfl2jax.load(path_of("mobilenet_v1_0.25_128_uint8"))
-    assert model.inputs[0].normalization == ((127.5,), (127.5,))
-    assert "imagenet_labels.txt" in model.associated_files
-    assert "TFLITE_METADATA" in model.metadata
-    scores = model(real_inputs(CORPUS / "inputs" / "cat_224.bmp", model.inputs[0])[0])
-    assert "cat" in model.outputs[0].labels[int(scores.argmax())]
-    with pytest.raises(tfl2jax.InputError, match=r"from -1 to 0\.992.*mean 127\.5 and std 127\.5"):
-        model(np.zeros((1, 128, 128, 3), np.float32))
+@pytest.mark.parametrize("name", [name for name in SUPPORTED if name not in WITHOUT_ORACLE])
+def test_parity_also_after_saving(name, oracle, tmp_path):
+    file = PATHS[name].read_bytes()
+    for signature, model in entry_points(file).items():
+        model.save(tmp_path / "saved")
+        calls, kind = calls_for(model, name), probes.kind_of(model)
+        runs = by_litert(oracle, file, model, signature, calls)
+        expected, others = next(runs), functools.cache(lambda runs=runs: list(runs))
+        saved = next(by_litert(oracle, (tmp_path / "saved").read_bytes(), model, signature, calls))
+        for call, ours in enumerate(results_of(model, calls)):
+            assert_equal(tuple(saved[call]), tuple(expected[call]))
+            alternatives = lambda call=call, others=others: [run[call] for run in others()]  # noqa: E731
+            try:
+                assert_agree(ours, expected[call], alternatives, exact=kind == "integer")
+            except AssertionError:
+                if kind != "mixed":
+                    raise
+                # A near-tie may fall either way, provided that every op agrees by itself.
+                assert_parity(model, *map(np.stack, zip(*calls, strict=True)))
+                break
+
+
+@pytest.mark.parametrize("name", WITHOUT_ORACLE)
+def test_saving_keeps_the_results_where_litert_has_none(name, tmp_path):
+    (model := tfl2jax.load(PATHS[name])).save(tmp_path / "saved")
+    (inputs, _) = calls_for(model, name)
+    assert_equal(tfl2jax.load(tmp_path / "saved")(*inputs), model(*inputs))
+    assert formats.read((tmp_path / "saved").read_bytes()).dialect == PATHS[name].suffix[1:]
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_the_gpu_strategies_lower_for_cuda_and_give_the_same_integers(name):
+    tuned = entry_points(PATHS[name])
+    for signature, model in entry_points(PATHS[name], backends="CpuRef").items():
+        plan, (inputs, *_) = model._plan, calls_for(model, name)
+        evaluate = functools.partial(
+            plan.evaluate, model._leaves, plan.settings.backend.kernels_on("gpu"), None
+        )
+        # A shape that depends on data needs the host, so such a graph is no single program.
+        with contextlib.suppress(ValueNeededError), jax.enable_x64(plan.needs_64_bits):
+            export = jax.export.export(
+                jax.jit(lambda x, run=evaluate: run(x).results), platforms=["cuda"]
+            )
+            text = export(arguments.inputs_of_call(plan, inputs, {})).mlir_module()
+            assert not re.search(r"stablehlo\.convolution.*xu?i\d+>", text)
+        if probes.kind_of(model) == "integer" and PATHS[name].parent.name == "models":
+            assert_equal(*(results_of(m, [inputs])[0] for m in (model, tuned[signature])))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tfl2jax
 from tfl2jax import formats, ir
 from tfl2jax.formats import flatbuffer
-from tfl2jax.formats.dialects import TFLITE
+from tfl2jax.formats.dialects import CIRCLE, TFLITE
 
 SCHEMA = TFLITE.schema
 
@@ -21,6 +21,27 @@ SCHEMA = TFLITE.schema
 @pytest.fixture(scope="module")
 def bindings():
     return pytest.importorskip("ai_edge_litert.schema_py_generated")
+
+
+def test_circles_own_numbers_match_its_generated_bindings():
+    theirs = pytest.importorskip("circle_schema.circle")
+    for name in (
+        "BuiltinOperator",
+        "TensorType",
+        "FullyConnectedOptionsWeightsFormat",
+        "BuiltinOptions",
+    ):
+        ours = {**CIRCLE.schema.enums, **CIRCLE.schema.unions}[name]
+        numbers = vars(getattr(getattr(theirs, name), name))
+        assert {
+            n: member for member, n in numbers.items() if type(n) is int and member != "NONE"
+        }.items() <= ours.items()
+    for table in ("Tensor", "InstanceNormOptions", "RmsNormOptions", "RoPEOptions"):
+        for field in CIRCLE.schema.tables[table]:
+            getattr(getattr(theirs, table), f"{table}Add{camel(field.name)}")(
+                stored := Recorder(), 0
+            )
+            assert stored.arguments[0] == field.slot
 
 
 def camel(name):

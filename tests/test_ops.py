@@ -12,8 +12,11 @@ from hypothesis import strategies as st
 
 import tfl2jax
 from tfl2jax.errors import ValueNeededError
+from tfl2jax.formats.dialects import TFLITE
 from tfl2jax.kernels import PORTABLE, CpuKernels
 from tfl2jax.model.static import Static
+from tfl2jax.ops import RULES
+from tfl2jax.ops.random import GENERATING_OPS
 from tfl2jax.testing.parity import as_tuple
 
 EXAMPLES = max(settings().max_examples // 15, 1)
@@ -103,3 +106,14 @@ def test_op_equals_the_oracle(key, oracle):
             assert_agree(ours, theirs, exact=is_exact)
 
     check()
+
+
+def test_every_op_has_a_generator():
+    tested_elsewhere = {
+        *"CALL_ONCE VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE".split(),  # With the state.
+        *GENERATING_OPS,  # By distribution.
+        *"INSTANCE_NORM RMS_NORM ROPE".split(),  # LiteRT has no kernel.
+    }
+    builtins = {op for op in RULES if not op.startswith("CUSTOM")}
+    assert builtins - {op for op, _, _ in GENERATORS} <= tested_elsewhere
+    assert len(builtins & set(TFLITE.schema.enums["BuiltinOperator"].values())) == 166

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 from building import Net, dense_net, file_of, quantized_net
+from flatbuffers import flexbuffers
 
 import tfl2jax
 from tfl2jax import FormatError, UnsupportedError
@@ -54,3 +55,25 @@ def test_quantization_that_makes_no_sense(q):
 def test_an_unknown_arithmetic():
     with pytest.raises(tfl2jax.OptionError, match="Did you mean 'reference'"):
         tfl2jax.load(file_of(dense_net([[1]], [0])), arithmetic="referense")
+
+
+@pytest.mark.parametrize(
+    ("op", "advice"),
+    [("FlexAddV2", "SELECT_TF_OPS"), ("edgetpu-custom-op", "compiled for the Edge TPU")],
+)
+def test_ops_of_other_runtimes_are_explained(op, advice):
+    net = Net()
+    with pytest.raises(UnsupportedError, match=advice):
+        tfl2jax.load(file_of(net.returning(net.add(f"CUSTOM:{op}", net.input()))))
+
+
+def test_a_supplied_custom_op_gets_its_options():
+    net = Net()
+    options = bytes(flexbuffers.Dumps({"factor": 3.0, "comment": "unused"}))
+    net.node(
+        "CUSTOM:Scale", [net.input("float32", (2,))], [y := net.tensor()], custom_options=options
+    )
+    model = tfl2jax.load(
+        file_of(net.returning(y)), custom_ops={"Scale": lambda x, factor: x * factor}
+    )
+    assert model([1, 2]).tolist() == [3, 6]

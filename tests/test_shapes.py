@@ -82,3 +82,57 @@ def test_nodes_run_in_the_order_that_their_operands_need():
     net.returning(net.add("MUL", net.add("RELU6", net.add("ADD", x, x)), x))
     net.nodes.reverse()
     assert_equal(tfl2jax.load(file_of(net))(X), np.minimum(2 * X, 6) * X)
+
+
+def positives():
+    net = Net()
+    x = net.input("float32", (None,))
+    places = net.add(
+        "WHERE", net.add("GREATER", x, net.constant(0, "float32"), type="bool"), type="int64"
+    )
+    picked = net.add("GATHER_ND", x, places)
+    return file_of(net.returning(net.add("ADD", picked, picked)))
+
+
+def test_a_shape_that_depends_on_data():
+    model = tfl2jax.load(positives())
+    assert model([1, -2, 3]).tolist() == [2, 6]
+    assert model([-1, -2, -3]).shape == (0,)
+    with pytest.raises(tfl2jax.UnsupportedError, match=r"WHERE.*Call the model directly"):
+        jax.jit(model)(np.float32([1, -2, 3]))
+    with pytest.raises(tfl2jax.UnsupportedError, match=r"WHERE.*on the host"):
+        tfl2jax.load(positives(), options="disable-tflite-runtime-fallback=true")
+
+
+def test_shape_arithmetic_on_symbolic_sizes():
+    net = Net()
+    x = net.input("float32", (None, None))
+    size = net.add(
+        "REDUCE_PROD", net.add("SHAPE", x, type="int32"), net.constant([0], "int32"), keep_dims=True
+    )
+    model = tfl2jax.load(file_of(net.returning(net.add("RESHAPE", x, size))))
+    exported = jax.export.export(jax.jit(model))(
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape("a, b"), np.float32)
+    )
+    for x in (X, X[:1], X[:, :2]):
+        assert_equal(exported.call(x), x.ravel())
+        assert_equal(model(x), x.ravel())
+
+
+def test_a_constant_that_pins_a_size_is_named():
+    net = Net()
+    x, target = net.input("float32", (3, None)), net.constant([12], "int32", name="twelve")
+    model = tfl2jax.load(file_of(net.returning(net.add("RESHAPE", x, target))))
+    with pytest.raises(tfl2jax.InputError, match=r"RESHAPE.*the constant 'twelve' = \[12\]"):
+        model(X[:, :3])
+
+
+def test_an_index_out_of_range():
+    net = Net()
+    table = net.constant([5, 6], "float32")
+    model = tfl2jax.load(file_of(net.returning(net.add("GATHER", table, net.input("int32", (1,))))))
+    with pytest.raises(tfl2jax.InputError, match=r"GATHER.*out of range"):
+        model([2])
+    with pytest.raises(tfl2jax.InputError, match=r"sample 1.*out of range"):
+        model.predict([[0], [-1]])
+    assert np.isnan(jax.jit(model)(np.int32([2]))).all()

@@ -78,7 +78,9 @@ def _real(x: Operand) -> Array:
 def _decode(encodings: Array, anchors: Array, scales: Array) -> list[Array]:
     """Corners, from offsets to the anchors' centres and logarithms of sizes."""
     with jax.enable_x64(True):
-        offsets = jnp.asarray(encodings.T[:4]).astype(np.float64) / np.float64(scales)[:, None]
+        offsets = (
+            jnp.asarray(encodings.T[:4]).astype(np.float64) / scales.astype(np.float64)[:, None]
+        )
         anchors = jnp.asarray(anchors.T).astype(np.float64)
         centres = (offsets[:2] * anchors[2:] + anchors[:2]).astype(np.float32)
         halves = (0.5 * jnp.exp(offsets[2:]) * anchors[2:]).astype(np.float32)

@@ -132,11 +132,6 @@ def _run(model: Model, calls: Sequence[Call]) -> Iterator[Arrays]:
         yield list(map(np.asarray, results))
 
 
-def _kind(model: Model) -> str:
-    plan = model._plan
-    return probes.kind_of_graph([plan.graph, *plan.module.reachable(plan.graph.nodes)])
-
-
 def _with_recorded(model: Model, batch: Call, expected: Any) -> Report:
     calls, specs, plan = _calls(batch), model.outputs, model._plan
     if isinstance(expected, Mapping):
@@ -147,7 +142,10 @@ def _with_recorded(model: Model, batch: Call, expected: Any) -> Report:
     )
     if len(recorded) != len(specs):
         raise InputError(f"expected= needs {len(specs)} outputs, but has {len(recorded)}.")
-    graph, is_exact = plan.blueprint.stored.graphs[plan.graph.index], _kind(model) == "integer"
+    graph, is_exact = (
+        plan.blueprint.stored.graphs[plan.graph.index],
+        probes.kind_of(model) == "integer",
+    )
     tallies, failing = [Tally() for _ in specs], set()
     for sample, results in enumerate(_run(model, calls)):
         for spec, tally, ours, whole in zip(specs, tallies, results, recorded, strict=True):
@@ -192,7 +190,7 @@ class _Comparison:
             i: n for i, n in probes.observable(self.stored).items() if n.index in running
         }
         self.inner, self.outputs = list(self.writers), [spec.index for spec in model.outputs]
-        self.kind = _kind(self.model)
+        self.kind = probes.kind_of(self.model)
         self.whole = self.model.select([*self.inner, *self.outputs])
         self.alone = self._variant(
             probes.isolated(self.module, self.entry, self.inner), self.arithmetic

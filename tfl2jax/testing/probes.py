@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tfl2jax.ir import DTYPES, Graph, Module, Node
+from tfl2jax.model.model import Model
 
 _DECIDING_OPS = ("FLOOR", "CEIL", "ROUND", "FAKE_QUANT", "CUSTOM:TFLite_Detection_PostProcess")
 _ARGMAX_POOL = "CUSTOM:MaxPoolingWithArgmax2D"
@@ -58,10 +59,10 @@ def isolated(module: Module, entry: int, tensors: Sequence[int]) -> Module:
     return _with_graph(module, cut)
 
 
-def kind_of_graph(graphs: Sequence[Graph]) -> str:
-    """ "integer", "float", or "mixed" where a computed float decides something discrete."""
-    has_floats = decides = False
-    for graph in graphs:
+def kind_of(model: Model) -> str:
+    """One of "integer", "float", and "mixed" where a computed float decides something discrete."""
+    plan, has_floats, decides = model._plan, False, False
+    for graph in (plan.graph, *plan.module.reachable(plan.graph.nodes)):
         for node in graph.nodes:
             inputs, outputs = graph.tensors_of(node)
             reads = any(t and "float" in t.type and not t.is_constant for t in inputs)
