@@ -1,25 +1,95 @@
 """Other runtimes' integers, and the differentiable form."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 from building import Net, file_of, quantized_net
-from checking import assert_equal
+from checking import CORPUS, assert_agree, assert_equal, needs_shared
+from generators import GENERATORS, Draw, is_exact, seeds
 
 import tfl2jax
-from tfl2jax.testing import samples
+from tfl2jax.profiles import PROFILES
+from tfl2jax.testing import OracleError, samples
+from tfl2jax.testing.parity import as_tuple
+
+RUNTIMES = ["xnnpack", "micro"]
 
 
-def test_micro_rounds_a_dense_layer_as_tflite_micro_does(oracle):
-    pytest.importorskip("tflite_micro")
+@pytest.fixture
+def runtime(request):
+    if request.param == "micro":
+        pytest.importorskip("tflite_micro")
+    return request.param
+
+
+def is_modelled(runtime, op, kind, name):
+    variants = PROFILES[runtime].variants.get(op, ())
+    is_broken = (runtime, op, kind) == ("xnnpack", "BATCH_MATMUL", "hybrid")  # It gives zeros.
+    return any(kind in variant.schemes for variant in variants) and not is_broken
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("runtime", "key"),
+    [(runtime, key) for runtime in RUNTIMES for key in GENERATORS if is_modelled(runtime, *key)],
+    indirect=["runtime"],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
+def test_op_equals_its_runtime(runtime, key, oracle):
+    op, kind, _ = key
+    compared = 0
+    for seed in seeds(key):
+        case = GENERATORS[key](Draw(seed, op, kind))
+        file = case.file(op, [y.shape for y in oracle.run(case.file(op), case.calls[:1])[0]])
+        try:
+            model = tfl2jax.load(file, arithmetic=runtime)
+            expected = oracle.run(file, case.calls, runtime=runtime, keep_state=True)
+        except (tfl2jax.UnsupportedError, OracleError):
+            continue
+        state, compared = model.init_state(), compared + 1
+        for inputs, theirs in zip(case.calls, expected, strict=True):
+            ours, state = model.step(state, *inputs)
+            assert_agree(
+                tuple(map(np.ravel, as_tuple(ours))),
+                list(map(np.ravel, theirs)),
+                exact=is_exact(key),
+            )
+    if not compared:
+        pytest.skip("these cases are refused, by name or by the runtime")
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES, indirect=True)
+def test_a_small_model_equals_its_runtime_and_not_the_reference(runtime, oracle):
     file = file_of(quantized_net())
-    micro, reference = (tfl2jax.load(file, arithmetic=name) for name in ("micro", "reference"))
-    (x,) = samples.seeded(micro.inputs, 2000)
+    other, reference = (tfl2jax.load(file, arithmetic=name) for name in (runtime, "reference"))
+    (x,) = samples.seeded(other.inputs, 2000)
     expected = np.concatenate(
-        [y for (y,) in oracle.run(file, x[:, None], runtime="micro", keep_state=True)]
+        [y for (y,) in oracle.run(file, x[:, None], runtime=runtime, keep_state=True)]
     )
-    assert_equal(micro.predict(x), expected)
+    assert_equal(other.predict(x), expected)
     assert not np.array_equal(reference.predict(x), expected)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "golden", sorted(CORPUS.glob("inputs/seanet_*_golden_*")), ids=lambda path: path.stem
+)
+def test_micro_reproduces_its_published_outputs(golden, oracle):
+    name = golden.name.partition("_golden")[0]
+    file = (CORPUS / "ops" / f"tflm_{name}_int16.tflite").read_bytes()
+    model = tfl2jax.load(file, arithmetic="micro")
+
+    def read(path, spec):
+        return np.array(re.findall(r"-?\d+", path.read_text()), spec.dtype).reshape(spec.shape)
+
+    inputs = list(map(read, sorted(golden.parent.glob(f"{name}_input*")), model.inputs))
+    expected = read(golden, model.outputs[0])
+    if name == "seanet_leaky_relu11":  # TFLite Micro itself no longer gives these.
+        pytest.importorskip("tflite_micro")
+        ((expected,),) = oracle.run(file, [inputs], runtime="micro")
+    assert_equal(model(*inputs), expected)
 
 
 def test_what_a_runtime_lacks_is_refused_by_name():

@@ -34,9 +34,10 @@ WITHOUT_ORACLE = (
     "mediapipe_face_landmark_attention_fp16",
     "one_test_onnx",
     "person_detect_int8",
+    "litert_static_w8_a16_quantized_v_einsum",
     "tflm_seanet_transpose_conv0_int16",
 )
-"""No kernel set of LiteRT runs these. Tests on real inputs cover all but the Circle file."""
+"""LiteRT refuses these, or gives zeros. Other tests cover all but the first two."""
 
 PATHS = {
     path.stem: path for folder in ("models", "ops") for path in sorted(CORPUS.glob(f"{folder}/*"))
@@ -55,6 +56,10 @@ def calls_for(model, name):
     inputs = samples.seeded(model.inputs, 20 if model._plan.is_streaming else 2)
     if name == "tflm_seanet_transpose_conv0_int16":
         inputs[0][:] = model.outputs[0].shape
+    if "rsqrt" in name:
+        inputs[0] = abs(inputs[0] // 2)
+    if name == "litert_simple_scatter_nd_op":
+        inputs[0][..., 0] = 0
     return [[x[index, ...] for x in inputs] for index in range(len(inputs[0]))] if inputs else [[]]
 
 
@@ -81,7 +86,7 @@ def test_is_refused_by_name(name):
         tfl2jax.load(PATHS[name])
 
 
-@pytest.mark.parametrize("name", [name for name in SUPPORTED if name not in WITHOUT_ORACLE])
+@pytest.mark.parametrize("name", sorted(set(SUPPORTED) - set(WITHOUT_ORACLE)))
 def test_parity_also_after_saving(name, oracle, tmp_path):
     file = PATHS[name].read_bytes()
     for signature, model in entry_points(file).items():
@@ -128,3 +133,36 @@ def test_the_gpu_strategies_lower_for_cuda_and_give_the_same_integers(name):
             assert not re.search(r"stablehlo\.convolution.*xu?i\d+>", text)
         if probes.kind_of(model) == "integer" and PATHS[name].parent.name == "models":
             assert_equal(*(results_of(m, [inputs])[0] for m in (model, tuned[signature])))
+
+
+def test_a_per_channel_product_for_which_litert_gives_zeros():
+    path = PATHS["litert_static_w8_a16_quantized_v_einsum"]
+    exact, fake = tfl2jax.load(path, float_io=True), tfl2jax.load(path, arithmetic="fake_quant")
+    inputs = samples.seeded(exact.inputs, 2)
+    steps = (
+        abs(exact.predict(*inputs) - fake.predict(*inputs)) / exact.outputs[0].quantization.scale
+    )
+    assert steps.max() < 2.5  # A multiplier of 15 bits is off by up to a step by itself.
+
+
+@pytest.mark.parametrize("runtime", ["xnnpack", "micro"])
+@pytest.mark.parametrize(
+    "name",
+    [path.stem for path in sorted(CORPUS.glob("models/*int*8*")) if path.stem not in REFUSED],
+)
+def test_integer_models_equal_the_other_runtimes(name, runtime, oracle):
+    if runtime == "micro":
+        pytest.importorskip("tflite_micro")
+    if probes.kind_of(model := tfl2jax.load(PATHS[name])) != "integer":
+        pytest.skip("it also computes in float")
+    calls = calls_for(model, name)
+    try:
+        expected = oracle.run(
+            PATHS[name].read_bytes(), calls, runtime=runtime, keep_state=model._plan.is_streaming
+        )
+    except OracleError:
+        pytest.skip("the runtime does not run it")
+    for ours, theirs in zip(
+        results_of(tfl2jax.load(PATHS[name], arithmetic=runtime), calls), expected, strict=True
+    ):
+        assert_agree(ours, theirs, exact=True)

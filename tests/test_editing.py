@@ -125,7 +125,9 @@ def test_every_quantized_op_has_a_differentiable_form(key):
 
     if op not in ("WHERE", "UNIQUE"):  # Their shapes depend on data.
         by_model, by_input = jax.eval_shape(jax.grad(total, (0, 1)), model, real)
-        assert jax.tree.map(np.shape, (by_model, by_input)) == jax.tree.map(np.shape, (model, real))
+        assert jax.tree.map(np.shape, (by_model.params, by_input)) == jax.tree.map(
+            np.shape, (model.params, real)
+        )
     assert np.isfinite(total(model, real))
 
 

@@ -6,9 +6,7 @@ import jax
 import numpy as np
 import pytest
 from checking import assert_agree
-from generators import GENERATORS, Draw
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from generators import GENERATORS, Draw, is_exact, seeds
 
 import tfl2jax
 from tfl2jax.errors import ValueNeededError
@@ -19,7 +17,6 @@ from tfl2jax.ops import RULES
 from tfl2jax.ops.random import GENERATING_OPS
 from tfl2jax.testing.parity import as_tuple
 
-EXAMPLES = max(settings().max_examples // 15, 1)
 RUNTIMES = {"LOCAL_RESPONSE_NORMALIZATION": "optimized"}
 """The reference kernel's window is one short, against NNAPI's published values."""
 MORE_EXAMPLES = ("convolution", "depthwise", "fully_connected", "integer_lstm")
@@ -93,19 +90,14 @@ def run_case(case, model, seed):
 def test_op_equals_the_oracle(key, oracle):
     op, kind, name = key
 
-    @settings(max_examples=EXAMPLES * (4 if name in MORE_EXAMPLES else 1))
-    @given(seed=st.integers(0, 2**32 - 1))
-    def check(seed):
+    for seed in seeds(key, 4 if name in MORE_EXAMPLES else 1):
         case = GENERATORS[key](Draw(seed, op, kind))
         file = case.file(op)
         expected = oracle.run(
             file, case.calls, runtime=RUNTIMES.get(op, "reference"), keep_state=True
         )
-        is_exact = kind.startswith("q") and not op.startswith("CUSTOM")
         for ours, theirs in zip(run_case(case, tfl2jax.load(file), seed), expected, strict=True):
-            assert_agree(ours, theirs, exact=is_exact)
-
-    check()
+            assert_agree(ours, theirs, exact=is_exact(key))
 
 
 def test_every_op_has_a_generator():

@@ -1,6 +1,5 @@
 """Several devices, processes and threads, and data sets that do not fit in memory."""
 
-import _thread
 import multiprocessing
 import socket
 import tracemalloc
@@ -113,16 +112,18 @@ def test_memory_does_not_grow_with_the_data(form, largest, tmp_path):
     assert peak(2**16) <= 1.2 * peak(2**16 // 10)
 
 
-def test_an_interrupt_stops_predict(largest):
-    drawn = []
-
-    def batches():
-        for number in range(10_000):
-            drawn.append(number)
-            if number == 5:
-                _thread.interrupt_main()
-            yield np.zeros((64, 2**16), np.uint8)
-
-    with pytest.raises(KeyboardInterrupt):
-        largest.predict(batches())
-    assert len(drawn) < 10
+def test_an_interrupt_stops_predict():
+    code = """
+        import os, signal, sys, threading, numpy as np, tfl2jax
+        model = tfl2jax.load(sys.argv[1])
+        hours_of_work = np.broadcast_to(np.int8(0), (10**9, *model.inputs[0].shape))
+        model.predict(hours_of_work[:1])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            for _ in model.predict_iter(hours_of_work):
+                pass
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert "stopped" in output_of(start_python(code, DIGITS))

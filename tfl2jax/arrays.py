@@ -1,11 +1,15 @@
 """Values are NumPy arrays while they are known, and JAX's once they depend on an input."""
 
+import functools
+import operator
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+T = TypeVar("T")
 
 Array: TypeAlias = jax.Array | Any
 """JAX's or NumPy's. Uses are checked against JAX's interface, which NumPy's arrays also have."""
@@ -33,3 +37,12 @@ def extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     if jnp.issubdtype(dtype, jnp.floating):
         return dtype.type(-np.inf), dtype.type(np.inf)
     return dtype.type(jnp.iinfo(dtype).min), dtype.type(jnp.iinfo(dtype).max)
+
+
+def varying_like(values: T, *sources: Any) -> T:
+    """Under `shard_map`, a carry or a branch's result must start out as varied as it may become."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return values
+    nothing = [x.ravel()[:0].any() for x in jax.tree.leaves(sources) if is_traced(x)]
+    varied = functools.reduce(operator.or_, nothing, np.False_)
+    return jax.tree.map(lambda x: jnp.where(varied, x, x), values) if nothing else values

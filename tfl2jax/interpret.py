@@ -14,11 +14,11 @@ from tfl2jax.arrays import Array, is_symbolic, is_traced
 from tfl2jax.errors import InputError, ValueNeededError
 from tfl2jax.ir import Graph, Module, Node, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
-from tfl2jax.ops import Rule, find_rule
+from tfl2jax.ops import Rule
 from tfl2jax.ops.variables import State, variable_key
 from tfl2jax.passes import schedule
 from tfl2jax.passes.state import stateful_nodes
-from tfl2jax.quant import Profile
+from tfl2jax.profiles import Profile
 
 FAULT = ""
 """The entry of the state that numbers, from 1, the first check that has failed."""
@@ -60,7 +60,7 @@ class Interpreter:
         keys = {i: variable_key(graph, i) for i, t in enumerate(graph.tensors) if t.is_variable}
         values.update({i: state.get(key) for i, key in keys.items()} | given)
         for node in graph.nodes:
-            rule = find_rule(graph, node)
+            rule = self.profile.rule_for(graph, node)
             assert rule, "the support pass has seen this node"
             with jax.named_scope(f"{rule.op}_{node.index}"), _blaming(graph, node, values):
                 results = self._evaluate(rule, graph, node, values, state)
@@ -81,7 +81,7 @@ class Interpreter:
         operands = [values[index] for index in node.operands]
         is_known = not is_traced(*operands)
         require = functools.partial(self._require, graph.locate(node), state)
-        services = {"profile": self.profile, "call": self, "state": state, "require": require}
+        services = {"call": self, "state": state, "require": require}
         if is_known and not is_symbolic(*operands):
             # What is known stays known, because a later op may need it for a shape.
             with jax.ensure_compile_time_eval():

@@ -10,6 +10,6 @@ from generators import (  # noqa: F401
     shapes,
     subgraphs,
 )
-from generators.drawing import GENERATORS, Draw
+from generators.drawing import GENERATORS, Draw, is_exact, seeds
 
-__all__ = ["GENERATORS", "Draw"]
+__all__ = ["GENERATORS", "Draw", "is_exact", "seeds"]

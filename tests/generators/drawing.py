@@ -3,11 +3,13 @@
 A kind is a tensor type, with `q` in front if it is quantized.
 """
 
+import zlib
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from building import Net, file_of
 from flatbuffers import flexbuffers
+from hypothesis import settings
 
 from tfl2jax import ir
 
@@ -26,6 +28,19 @@ def generates(ops, kinds):
         return function
 
     return register
+
+
+def seeds(key, weight=1):
+    """Fixed ones, which differ by generator. `--hypothesis-profile=thorough` asks for more."""
+    first = zlib.crc32(repr(key).encode()) // 2
+    for seed in range(first, first + weight * settings().max_examples // 15):
+        print("seed", seed)  # Shown if the test fails.
+        yield seed
+
+
+def is_exact(key):
+    op, kind, _ = key
+    return kind.startswith("q") and not op.startswith("CUSTOM")
 
 
 @dataclass
@@ -74,7 +89,8 @@ class Case:
         self.inputs = [x.value for x in operands if x and not (x.is_constant or x.fields)]
         self.calls = [[np.roll(x, call) for x in self.inputs] for call in range(calls)]
 
-    def file(self, op):
+    def file(self, op, shapes=()):
+        """Some runtimes need the outputs' `shapes` to be stored."""
         net = Net()
 
         def tensor(x):
@@ -93,6 +109,8 @@ class Case:
             tuple(net.tensor(x.type, q=x.q, **x.fields) for x in group)
             for group in (self.outputs, self.intermediates)
         )
+        for index, shape in zip(outputs, shapes, strict=False):
+            net.tensors[index] = replace(net.tensors[index], shape=shape)
         if op.startswith("CUSTOM"):
             described = {"custom_options": bytes(flexbuffers.Dumps(self.options))}
         else:

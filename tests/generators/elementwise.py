@@ -272,3 +272,10 @@ def random_bits(d):
         Operand(d.kind, fields={"shape": d.shape()}),
     ]
     return Case([Operand("uint64", None, seed)], outputs, algorithm=algorithm)
+
+
+@generates("ADD SUB MUL", "qint8 quint8")
+def with_a_tiny_operand(d):
+    """As a layer norm's epsilon is. XNNPACK leaves such a node to LiteRT's own kernels."""
+    a, b = d.tensor((41, 51)), d.tensor(d.choice((), (41, 51)), span=d.choice(1e-3, 1e-5))
+    return Case([a, b], d.choice(d.output(), Operand(a.type, (2 * a.scale, a.q[1]))))

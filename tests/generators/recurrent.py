@@ -106,6 +106,8 @@ def lstm(d):
         aux_weights = lambda: [matrix(d, cells, features) if p else None for p in present * 2]  # noqa: E731
         more, outputs, merging = both_ways(d, x, aux_weights, 8)
         operands, options = operands + more, options | merging
+        if options["merge_outputs"] and not options["time_major"] and batch > 1:
+            return lstm(d)  # LiteRT would read its state at the wrong offsets.
     elif d.flag():
         operands += [vector(d, cells) if p else None for p in present]
     clips = {"cell_clip": d.choice(0, 0.5), "proj_clip": d.choice(0, 0.3)}

@@ -208,7 +208,9 @@ def strided_slice(d):
     sizes = list(x.shape)
     for extra in ("new_axis", "ellipsis")[: d.integer(0, 2)]:
         place = d.integer(0, len(kinds) - 1)
-        kinds[place : place + (extra == "ellipsis" and kinds[place] != "new_axis")] = [extra]
+        if kinds[place] == "new_axis":  # LiteRT gets an ellipsis of no axes wrong.
+            break
+        kinds[place : place + (extra == "ellipsis")] = [extra]
         sizes[place : place + (len(kinds) == len(sizes))] = [1]
     begin = [
         d.axis(n) if kind == "shrink" else d.integer(-7, 7)

@@ -16,8 +16,7 @@ from tfl2jax.model.keys import tensor_keys
 from tfl2jax.model.programs import Compiler
 from tfl2jax.passes import circle, params, real, rewrites
 from tfl2jax.passes.custom import CustomOps, with_functions
-from tfl2jax.quant import PROFILES, Profile
-from tfl2jax.quant.profiles import CIRCLE_REFERENCE
+from tfl2jax.profiles import CIRCLE_REFERENCE, PROFILES, Profile
 
 _REAL_FORMS = {"float": real.to_real, "fake_quant": real.to_fake_quantized}
 

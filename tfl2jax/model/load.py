@@ -31,9 +31,9 @@ def load(
         signature: The entry point; by default the first subgraph.
         outputs: Tensor keys or indices to return instead. Only what they need is run.
         float_io: Take and return real values, quantizing and dequantizing at the edges.
-        arithmetic: Whose integers to reproduce: "reference" (LiteRT's reference kernels) or
-            "micro" (TFLite Micro). Or a differentiable form: "float" (no rounding) or
-            "fake_quant" (rounding, with straight-through gradients).
+        arithmetic: Whose integers to reproduce: "reference" (LiteRT's reference kernels),
+            "xnnpack" (LiteRT as it comes, on x86-64) or "micro" (TFLite Micro). Or a differentiable
+            form: "float" (no rounding) or "fake_quant" (straight-through gradients).
         backends: A preference list or comma string, such as "GpuAcc,CpuAcc", of Arm NN's ids,
             JAX's platforms or devices. It overrides a list in `options`.
         options: An `Options`, or what `Options.parse` takes.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, is_traced
+from tfl2jax.arrays import Array, is_traced, varying_like
 from tfl2jax.model import batching
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input, Static
@@ -54,7 +54,8 @@ def _evaluate(
         if mode == "once":
             return once(state, inputs)
         if mode == "scanned":
-            last, results = lax.scan(lambda state, x: once(state, x)[1::-1], state, inputs)
+            start = varying_like(state, state, inputs, leaves)
+            last, results = lax.scan(lambda state, x: once(state, x)[1::-1], start, inputs)
             return Evaluation(results, last, None)
         samples = jax.tree.map(lambda x: x[:, None], inputs)
         results = jax.vmap(lambda x: once(None, x).results)(samples)

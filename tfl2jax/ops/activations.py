@@ -74,12 +74,7 @@ def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
     while multiplier <= 16383.5 and shift <= 30:
         multiplier, shift = 2 * multiplier, shift + 1
     u = (x.steps * int(multiplier) + (1 << shift >> 1)) >> shift
-    if is_tanh:
-        above = functions.interpolated_sigmoid(abs(u), 8, 65535 << 8) - 2**23
-        steps = jnp.where(u >= 0, above + 128, 127 - above) >> 8
-    else:
-        above = functions.interpolated_sigmoid(abs(u), 9, 32767 << 10)
-        steps = jnp.where(u >= 0, above + 512, 2**25 + 511 - above) >> 10
+    steps = functions.table_tanh(u) if is_tanh else functions.table_sigmoid(u)
     return to.codes_from_nominal(steps, 2.0**-15)
 
 

@@ -13,7 +13,7 @@ from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.quant import Output, Quantized, fixed_point, functions
 from tfl2jax.quant.fixed_point import multiply, shift_right
-from tfl2jax.quant.rounding import Promise
+from tfl2jax.quant.rounding import Promise, twice
 
 Combine = Callable[[Array, Array], Array]
 
@@ -134,18 +134,22 @@ def add_quantized(
             shift_right(a.steps, min(shifts[0], 31)), shift_right(b.steps, min(shifts[1], 31))
         )
         return to.encoding.codes(steps, to.activation)
+    return add_on_one_scale(a, b, combine=combine, to=to)
+
+
+def add_on_one_scale(a: Quantized, b: Quantized, *, combine: Combine, to: Output) -> Array:
     bits = 15 if to.bits == 16 else 20
-    terms, scale = _on_one_scale(a, b, to, bits)
+    terms, scale = _on_one_scale(a, b, bits)
     return to.codes(combine(*terms), scale, limit=max(a.limit, b.limit) << bits)
 
 
-def _on_one_scale(a: Quantized, b: Quantized, to: Output, bits: int) -> tuple[list[Array], float]:
+def _on_one_scale(a: Quantized, b: Quantized, bits: int) -> tuple[list[Array], float]:
     """Both operands as multiples of a scale that is about `bits` bits finer, and that scale."""
     common = 2 * max(a.scale, b.scale)
     terms = [
         x.steps << (bits - 1)
         if 2 * x.scale == common
-        else to.rounding(x.steps << bits, x.scale, common, Promise(x.limit << bits))
+        else twice(x.steps << bits, x.scale, common, Promise(x.limit << bits))
         for x in (a, b)
     ]
     return terms, common / 2**bits
@@ -155,9 +159,9 @@ def _on_one_scale(a: Quantized, b: Quantized, to: Output, bits: int) -> tuple[li
 def squared_difference_quantized(a: Quantized, b: Quantized, *, to: Output) -> Array:
     if to.bits == 16:
         common = 2 * max(a.scale, b.scale)
-        terms, scale = [to.rounding(x.steps, x.scale, common) for x in (a, b)], common
+        terms, scale = [twice(x.steps, x.scale, common) for x in (a, b)], common
     else:
-        terms, scale = _on_one_scale(a, b, to, bits=7)
+        terms, scale = _on_one_scale(a, b, bits=7)
     return to.codes(squared_difference(*terms), scale * scale)
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, is_traced
+from tfl2jax.arrays import Array, is_traced, varying_like
 from tfl2jax.errors import InputError, UnsupportedError, ValueNeededError
 from tfl2jax.ir import Graph
 from tfl2jax.ops.registry import Require, op
@@ -64,7 +64,8 @@ def case(
         return call(branches[int(index) if 0 <= index < len(branches) else -1], operands, state)
 
     def run(branch: Graph) -> tuple[list[Array], State]:
-        return call(branch, operands, variables := dict(state)), variables
+        results = call(branch, operands, variables := dict(state))
+        return varying_like((results, variables), index, operands, state)
 
     index = lax.select(index < 0, np.int32(len(branches)), index)
     try:
@@ -100,14 +101,17 @@ def while_loop(
     """A `scan` if its length is known, which gives it gradients. Unrolled only if shapes change."""
     loop = _Loop(call, call.graph(cond_subgraph_index), call.graph(body_subgraph_index), operands)
     start = loop.start(state)
+    carried = varying_like(start, operands, state)
     count: Any = loop.count()
     if count is not None:
         require(count < MOST_ITERATIONS, "a condition that never turns false")
     try:
         if count is None:
-            count, (values, variables) = loop.until_false(start)
+            count, (values, variables) = loop.until_false(carried)
         else:
-            values, variables = lax.scan(lambda c, _: (loop.alike(c), None), start, length=count)[0]
+            values, variables = lax.scan(lambda c, _: (loop.alike(c), None), carried, length=count)[
+                0
+            ]
     except ValueNeededError:
         values, variables = loop.unrolled(start)
     state.update(variables)

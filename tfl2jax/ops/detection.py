@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, varying_like
 from tfl2jax.ops.ranking import first_largest
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.schemes import Operand
@@ -42,7 +42,7 @@ def _suppress(
         rest = jnp.where(is_other, rescore(scores, _overlaps(corners, best)), _GONE)
         return rest, (best, scores[best])
 
-    return lax.scan(choose, scores, length=count)[1]
+    return lax.scan(choose, varying_like(scores, corners), length=count)[1]
 
 
 @op("NON_MAX_SUPPRESSION_V4", "T, T, static int32, T, T -> int32, int32", T="float32")
@@ -111,7 +111,10 @@ def detect(
     detections_per_class: int = 100,
     use_regular_nms: bool = False,
 ) -> tuple[Array, ...]:
-    (offsets,), (scores,) = _real(encodings), jnp.asarray(_real(class_scores))
+    real_scores = (
+        class_scores.real_by_vectors if isinstance(class_scores, Quantized) else class_scores
+    )
+    (offsets,), (scores,) = _real(encodings), jnp.asarray(real_scores)
     scores = scores[:, scores.shape[1] - num_classes :]
     corners = _decode(offsets, _real(anchors), np.float32([y_scale, x_scale, h_scale, w_scale]))
 

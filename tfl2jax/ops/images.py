@@ -64,7 +64,7 @@ class Axis(NamedTuple):
         return before, after, self.along(position - 1024 * before)
 
 
-def _axes(x: Array, size: Array, *options: bool) -> Iterator[Axis]:
+def axes_of(x: Array, size: Array, *options: bool) -> Iterator[Axis]:
     """Width first: it gathers short runs, which is cheaper while there are few rows."""
     height, width = size.ravel().tolist()
     if x.ndim != 4 or any(isinstance(n, int) and n < 1 for n in (height, width, *x.shape[1:3])):
@@ -77,7 +77,7 @@ def _axes(x: Array, size: Array, *options: bool) -> Iterator[Axis]:
 def resize_nearest(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
-    for axis in _axes(x, size, align_corners, half_pixel_centers):
+    for axis in axes_of(x, size, align_corners, half_pixel_centers):
         x = axis.take(x, round_away(axis.centres()) if align_corners else axis.centres())
     return x
 
@@ -86,7 +86,7 @@ def resize_nearest(
 def resize_bilinear(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:
-    for axis in _axes(x, size, align_corners, half_pixel_centers):
+    for axis in axes_of(x, size, align_corners, half_pixel_centers):
         (before, after, weight), x = axis.float_neighbours(), kernels.materialize(x)
         x = axis.take(x, before) * (1 - weight) + axis.take(x, after) * weight
     return x
@@ -97,7 +97,7 @@ def resize_bilinear_unsigned(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:
     """In float32, whose rounding makes the order of the four terms matter."""
-    across, down = _axes(x, size, align_corners, half_pixel_centers)
+    across, down = axes_of(x, size, align_corners, half_pixel_centers)
     total: Array = np.float32(0)
     x = kernels.materialize(x)
     *columns, right = across.float_neighbours()
@@ -115,7 +115,7 @@ def resize_bilinear_signed(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:
     def resized(values: Array) -> Array:
-        for axis in _axes(values, size, align_corners, half_pixel_centers):
+        for axis in axes_of(values, size, align_corners, half_pixel_centers):
             (before, after, weight), values = axis.fixed_neighbours(), kernels.materialize(values)
             first, second = (axis.take(values, i).astype(np.int32) for i in (before, after))
             values = first * (1024 - weight) + second * weight

@@ -22,7 +22,7 @@ from tfl2jax.quant import Encoding, Quantized, fixed_point, functions, rounding
 from tfl2jax.quant.fixed_point import divide_toward_zero, multiply_16, shift_left, shift_right
 from tfl2jax.quant.functions import gate_sigmoid, gate_tanh
 
-_INT16 = -(2**15), 2**15 - 1
+INT16 = -(2**15), 2**15 - 1
 _SIGNATURE = (
     f"qint8, {weight_slots('qint8', 'qint16', 'qint32|int32')}, state qint8, state qint16"
     f"{', qint16?' * 4} -> qint8"
@@ -60,7 +60,7 @@ class _Cell:
         w = self.weights
         if (peephole := w.peepholes[which]) is not None:
             scale = np.float32(2.0**self.cell_power * peephole.scale / self.gate_scales[which])
-            value = (value + rounding.twice(peephole.steps * cell, scale)).clip(*_INT16)
+            value = (value + rounding.twice(peephole.steps * cell, scale)).clip(*INT16)
         if w.norms[which] is not None:
             value = _normalized(value, w.norms[which], codes_of(w.biases[which]))
         return gate_tanh(value) if which == CELL else gate_sigmoid(value)
@@ -69,7 +69,7 @@ class _Cell:
         kept = self.gate(FORGET, sums[FORGET], cell)
         added = self.gate(INPUT, sums[INPUT], cell) if INPUT in sums else 32767 - kept
         news = shift_right(added * self.gate(CELL, sums[CELL], cell), 30 + self.cell_power)
-        cell = clipped((shift_right(kept * cell, 15) + news).clip(*_INT16), self.cell_clip)
+        cell = clipped((shift_right(kept * cell, 15) + news).clip(*INT16), self.cell_clip)
         product = self.gate(OUTPUT, sums[OUTPUT], cell) * gate_tanh(cell, 15 + self.cell_power)
         return self.output(
             rounding.twice(product, np.float32(2.0**-30 / self.unprojected.scale))
@@ -88,6 +88,12 @@ class _Cell:
         return clipped(self.hidden.codes(rounding.twice(sums, scale)), self.projection_clip)
 
 
+def cell_power(cell: Quantized) -> int:
+    if (power := fixed_point.exact_log2(cell.scale)) is None or not -15 <= power <= -9:
+        raise InputError("its cell's scale must be a power of two, from 2^-15 to 2^-9")
+    return power
+
+
 def _normalized(x: Array, gain: Quantized, bias: Array) -> Array:
     count, least = x.shape[-1], max(1, int(10000 * np.float32(gain.scale)))
     with jax.enable_x64(True):
@@ -100,7 +106,7 @@ def _normalized(x: Array, gain: Quantized, bias: Array) -> Array:
         centred, *functions.inverse_root(jnp.where(variance < 1, least, variance))
     )
     scaled = shift_right(standard * gain.steps + bias, 10)
-    return rounding.twice(scaled, gain.scale * 2**12).clip(*_INT16)
+    return rounding.twice(scaled, gain.scale * 2**12).clip(*INT16)
 
 
 @op("LSTM", _SIGNATURE, **_DECLARED)
@@ -118,11 +124,9 @@ def lstm(
 ) -> tuple[Array, Array, Array]:
     w, hidden, cell = Weights.of(operands, operands[19:]), operands[17], operands[18]
     *inner, unprojected = (Encoding.of(graph.tensors[index]) for index in node.intermediates)
-    if (power := fixed_point.exact_log2(cell.scale)) is None or not -15 <= power <= -9:
-        raise InputError("its cell's scale must be a power of two, from 2^-15 to 2^-9")
     has_norms = w.norms[FORGET] is not None
     unit = _Cell(
-        *(w, kernels, [gate.scale if has_norms else 2.0**-12 for gate in inner], power),
+        *(w, kernels, [gate.scale if has_norms else 2.0**-12 for gate in inner], cell_power(cell)),
         cell_clip=int(min(np.float32(cell_clip) / np.float32(cell.scale), 32767)),
         unprojected=unprojected,
         hidden=hidden.encoding,
@@ -130,13 +134,13 @@ def lstm(
     )
     bias = None if has_norms else w.joined(list(map(codes_of, w.biases)))
     driven, by_hidden = (
-        unit.project(x, w.joined(w.by_input), bias).clip(*_INT16),
+        unit.project(x, w.joined(w.by_input), bias).clip(*INT16),
         w.joined(w.recurrent),
     )
 
     def step(carry: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
         sums = drive + unit.project(Quantized(carry[0], hidden.encoding), by_hidden, None)
-        codes, new_cell = unit.step(w.split(sums.clip(*_INT16)), carry[1])
+        codes, new_cell = unit.step(w.split(sums.clip(*INT16)), carry[1])
         return (codes, new_cell), codes
 
     start = hidden.codes, cell.codes.astype(np.int32)
@@ -164,10 +168,10 @@ def basic_lstm(
     joined = jnp.concatenate([x.codes, hidden.codes], axis=-1)
     sums = kernels.matmul(Factor(joined, 128), as_factor(w), bias, unchanged)
     bias_scale = Encoding.of(graph.tensors[list(node.operands)[3]]).scale
-    gates = rounding.twice_up(sums, 4096 * bias_scale).clip(*_INT16)
+    gates = rounding.twice_up(sums, 4096 * bias_scale).clip(*INT16)
     added, news, kept, shown = jnp.split(gates, 4, axis=-1)
     news = shift_right(multiply_16(gate_sigmoid(added), gate_tanh(news)), 4)
-    state = (news + multiply_16(gate_sigmoid(kept), cell.steps)).clip(*_INT16)
+    state = (news + multiply_16(gate_sigmoid(kept), cell.steps)).clip(*INT16)
     result = multiply_16(gate_sigmoid(shown), gate_tanh(shift_left(state, 1, 32767)))
     new = [(shift_right(result, 8).clip(-128, 127) + 128).astype(np.uint8), state.astype(np.int16)]
     return [*new, joined, gates.astype(np.int16), *new]

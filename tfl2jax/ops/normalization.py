@@ -22,7 +22,7 @@ def log_softmax(x: Array) -> Array:
     return jax.nn.log_softmax(x)
 
 
-def _below_top(x: Quantized) -> Array:
+def below_top(x: Quantized) -> Array:
     return x.codes.max(axis=-1, keepdims=True).astype(np.int32) - x.codes.astype(np.int32)
 
 
@@ -47,7 +47,7 @@ def _total(weights: Array) -> Array:
 
 @op("SOFTMAX", "q8 -> q")
 def softmax_8_bit(x: Quantized, *, beta: float, to: Output) -> Array:
-    weights, bits = tables.look_up(_logits(beta * x.scale)[1], _below_top(x)), to.bits
+    weights, bits = tables.look_up(_logits(beta * x.scale)[1], below_top(x)), to.bits
     share, shift = functions.reciprocal(_total(weights), integer_bits=12)
     steps = shift_right(multiply(share, weights), (shift + 31 - bits).clip(0, 31))
     # LiteRT aborts on a shift past 31 bits, where every probability is under half a step.
@@ -56,16 +56,16 @@ def softmax_8_bit(x: Quantized, *, beta: float, to: Output) -> Array:
 
 
 @op("SOFTMAX", "qint16 -> qint16")
-def softmax_16_bit(x: Quantized, *, beta: float, to: Output) -> Array:
+def softmax_16_bit(x: Quantized, *, beta: float, tables_in: type = np.float64, to: Output) -> Array:
     def through(function: tables.HostFunction, span: int, zero_point: int, codes: Array) -> Array:
         of, into = (
             Encoding(x.codes.dtype, span / 65535, zero_point),
             Encoding(x.codes.dtype, 2 / 65535),
         )
-        table = tables.interpolation_table(function, of, into, np.float64)
+        table = tables.interpolation_table(function, of, into, tables_in)
         return tables.interpolate(table, codes.clip(-32768, 32767))
 
-    logits = rounding.twice(-_below_top(x), x.scale * beta, 10 / 65535)
+    logits = rounding.twice(-below_top(x), x.scale * beta, 10 / 65535)
     weights = through(np.exp, 10, 32767, logits + 32767)
     total = weights.sum(axis=-1, keepdims=True, dtype=np.int32)
     zeros = fixed_point.leading_zeros(total)
@@ -77,10 +77,10 @@ def softmax_16_bit(x: Quantized, *, beta: float, to: Output) -> Array:
 
 @op("LOG_SOFTMAX", "T -> T", T="q8")
 def log_softmax_8_bit(x: Quantized, *, to: Output) -> Array:
-    below_top, (logits, weights) = _below_top(x), _logits(x.scale)
-    log_total = functions.log_from_one(_total(tables.look_up(weights, below_top)))
+    distances, (logits, weights) = below_top(x), _logits(x.scale)
+    log_total = functions.log_from_one(_total(tables.look_up(weights, distances)))
     # Far below the top the result saturates, and the difference would overflow.
-    steps = shift_right(tables.look_up(logits, below_top).clip(-(20 << 26)) - log_total, 22)
+    steps = shift_right(tables.look_up(logits, distances).clip(-(20 << 26)) - log_total, 22)
     return to.codes_from_nominal(steps, 1 / 16, to.encoding.limits()[1])
 
 

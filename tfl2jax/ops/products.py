@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ from tfl2jax.ops.schemes import (
     rearranged,
     unchanged,
 )
-from tfl2jax.quant import Blocks, Output, hybrid, rounding
+from tfl2jax.quant import Blocks, Output
 
 _PLAIN_DENSE: dict[str, list[Any]] = {"weights_format": ["DEFAULT"], "quant_spec": [None, b""]}
 
@@ -41,15 +40,10 @@ def fully_connected(
     keep_num_dims: bool,
     asymmetric_quantize_inputs: bool,
     quantized_bias_type: str,
-    graph: Graph,
-    node: Node,
     kernels: Kernels,
     to: Output,
 ) -> Array:
-    (outputs, depth), weights = w.shape, graph.tensors_of(node)[0][1]
-    if weights and (weights.sparsity or weights.type == "int16"):
-        # These have kernels of their own, which keep to an integer multiplier.
-        to = replace(to, rounding=rounding.twice, wide_rounding=rounding.by_15_bits)
+    outputs, depth = w.shape
     wide = quantized_bias_type != "INT32"
     layer = WeightedSum(kernels.matmul, depth, asymmetric_quantize_inputs, wide=wide)
     result = layer(_rows(x, depth), w, bias, to)
@@ -81,7 +75,7 @@ def fully_connected_in_blocks(
     )
 
     def row(values: Array) -> Array:
-        group = hybrid.quantize_group(values, asymmetric=asymmetric_quantize_inputs or is_older)
+        group = to.conventions.on_the_fly(values, asymmetric=asymmetric_quantize_inputs or is_older)
         return _block_sums(Factor(group.codes, group.zero_point), w, kernels) * group.scale
 
     result = to.activation(add_bias(for_each(row, jnp.asarray(_rows(x, depth))), bias))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, namespace
+from tfl2jax.arrays import Array, namespace, varying_like
 from tfl2jax.kernels import Factor, Kernels
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops.registry import op
@@ -78,6 +78,7 @@ def over_time(
     """Runs a cell over `[time, batch, _]` or `[batch, time, _]`, or once over `[batch, _]`."""
     if driven.ndim == 2:
         return step(carry, driven)
+    carry = varying_like(carry, carry, driven)
     carry, outputs = lax.scan(
         step, carry, driven if time_major else driven.swapaxes(0, 1), reverse=reverse
     )

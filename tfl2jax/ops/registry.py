@@ -18,7 +18,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -31,7 +31,7 @@ from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.kernels import Window
 from tfl2jax.ops import signatures
 from tfl2jax.ops.signatures import Slot
-from tfl2jax.quant import Blocks, Encoding, Output, Quantized, sparse
+from tfl2jax.quant import Blocks, Conventions, Encoding, Output, Quantized, sparse
 from tfl2jax.quant.encoding import ACTIVATIONS, LINEAR
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,6 +63,7 @@ class Rule:
     only: Mapping[str, Collection[Any]]
     when: Callable[[Graph, Node], bool] | None
     unless: Objection | None
+    conventions: Conventions = field(default_factory=Conventions)
 
     @functools.cached_property
     def keywords(self) -> Mapping[str, bool]:
@@ -124,8 +125,7 @@ class Rule:
             offered["window"] = _window(node.options)
         if "to" in self.keywords:
             activation = node.options.get("fused_activation_function", "NONE")
-            roundings = services["profile"].roundings(self.op)
-            offered["to"] = Output(outs[0], ACTIVATIONS.get(activation, LINEAR), *roundings)
+            offered["to"] = Output(outs[0], ACTIVATIONS.get(activation, LINEAR), self.conventions)
         result = self.function(*operands, **{k: offered[k] for k in self.keywords if k in offered})
         results = list(result) if isinstance(result, tuple | list) else [result]
         for place, out in enumerate(outs):

@@ -15,8 +15,9 @@ from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Factor, per_channel
 from tfl2jax.ops.registry import F, op
-from tfl2jax.quant import Output, Quantized, hybrid
+from tfl2jax.quant import Output, Quantized
 from tfl2jax.quant.encoding import unfused
+from tfl2jax.quant.hybrid import Group, quantize_group
 from tfl2jax.quant.rounding import UNBOUNDED
 
 Operand = Array | Quantized
@@ -93,7 +94,7 @@ class WeightedSum:
         if not isinstance(w, Quantized):
             return self.kernel(Factor(x), Factor(w), bias, finish=to.activation)
         if not isinstance(x, Quantized):
-            products = self.hybrid(x, w)
+            products = self.hybrid(x, w, to.conventions.on_the_fly)
             return to.activation(products if bias is None else products + bias)
         limit = self.depth * x.limit * w.limit + _largest(bias)
 
@@ -106,14 +107,14 @@ class WeightedSum:
             wide = self.wide if bias is None else bias.dtype == np.int64
             return requantize(self._by_bytes(x, w, bias, np.int64 if wide else np.int32))
 
-    def hybrid(self, x: Array, w: Quantized) -> Array:
+    def hybrid(
+        self, x: Array, w: Quantized, quantize: Callable[..., Group] = quantize_group
+    ) -> Array:
         """Float sums, from integer ones on an operand that is quantized on the fly."""
         w_scale = np.float32(w.scale)
 
         def group_sums(values: Array) -> Array:
-            codes, scale, zero_point = hybrid.quantize_group(
-                values[None], asymmetric=self.asymmetric
-            )
+            codes, scale, zero_point = quantize(values[None], asymmetric=self.asymmetric)
 
             def dequantize(sums: Array) -> Array:
                 real, by_channel = sums.astype(np.float32), per_channel(w_scale, sums)

@@ -64,14 +64,17 @@ def kind_of(tensor: Tensor) -> str:
     return f"q{tensor.type}" if tensor.is_quantized else tensor.type
 
 
+def expanded(words: str) -> frozenset[str]:
+    return frozenset(kind for word in words.split() for kind in GROUPS.get(word, word).split())
+
+
 def parse(text: str, variables: Mapping[str, str]) -> tuple[Slot, ...]:
     slots = []
     for part in filter(None, map(str.strip, text.split(","))):
         if not (match := _SLOT.fullmatch(part)):
             raise ValueError(f"Not a slot: {part!r}")
         role, name, axis, optional, repeats = match.groups()
-        words = variables.get(name, name.replace("|", " ")).split()
-        kinds = frozenset(kind for word in words for kind in GROUPS.get(word, word).split())
+        kinds = expanded(variables.get(name, name.replace("|", " ")))
         variable = name if name in variables else None
         slots.append(Slot(kinds, variable, role, axis, bool(optional), bool(repeats)))
     return tuple(slots)

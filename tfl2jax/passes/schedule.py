@@ -56,7 +56,11 @@ def prune(module: Module, graph: Graph, keep_all_state: bool) -> Graph:
 def sort(graph: Graph) -> Graph:
     """Keeps the file's order where it is valid, since reads and writes of state depend on it."""
     graph = _fill_empty_constants(graph)
-    given = {i for i, t in enumerate(graph.tensors) if t.is_constant or t.is_variable}
+    given = {
+        i
+        for i, t in enumerate(graph.tensors)
+        if t.is_constant or t.is_variable or t.unknown_feature
+    }
     given.update(graph.inputs)
     waits_for = [set(node.operands) - given for node in graph.nodes]
     readers = defaultdict(list)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from tfl2jax.ir import DTYPES, Graph, Node, Tensor
 from tfl2jax.ops import find_rule, rules_for
-from tfl2jax.ops.signatures import kind_of
-from tfl2jax.quant import Profile
+from tfl2jax.profiles import Profile
 
 
 class Problem(NamedTuple):
@@ -45,8 +44,7 @@ def _reason(graph: Graph, node: Node, profile: Profile) -> str | None:
         return f"it is not implemented for {types}"
     if objection := rule.objection(graph, node):
         return f"it has {objection}"
-    computed_on = [t for t in filter(None, (*inputs, *outputs)) if t.is_quantized]
-    if computed_on and not rule.raw and not profile.models(node.op, kind_of(computed_on[0])):
+    if not profile.rule_for(graph, node):
         return f"its {profile.name!r} arithmetic is not modelled for {types}"
     return None
 

@@ -10,7 +10,7 @@ import numpy as np
 from tfl2jax.arrays import Array, is_traced, namespace
 from tfl2jax.errors import UnsupportedError
 from tfl2jax.ir import Tensor, code_range
-from tfl2jax.quant.fixed_point import round_away, x86_int32
+from tfl2jax.quant.fixed_point import in_vectors, round_away, x86_int32
 
 
 class Activation(NamedTuple):
@@ -66,7 +66,9 @@ def _refuse(*_: Any) -> Any:
 
 def unfused(product: Array) -> Array:
     """Keeps the compiler from joining a product with the next sum, which would skip a rounding."""
-    return namespace(product).where(product == product, product, product.dtype.type(np.nan))
+    # XLA flushes such values anyway. A test for NaN would not do: the compiler can rule that out.
+    is_subnormal = abs(product) < np.finfo(product.dtype).tiny
+    return namespace(product).where(is_subnormal, product.dtype.type(0), product)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +103,15 @@ class Encoding:
 
         low, high = activation
         return lowest if low is None else code(low), highest if high is None else code(high)
+
+    def bounds_to_even(self, activation: Activation) -> Activation:
+        """The activation with each bound moved onto its nearest code, and ties to the even one."""
+
+        def moved(bound: float) -> float:
+            code = np.rint(np.float32(bound) / np.float32(self.scale) + np.float32(self.zero_point))
+            return float((code - self.zero_point) * self.scale)
+
+        return Activation(*(None if bound is None else moved(bound) for bound in activation))
 
     def codes(self, steps: Array, activation: Activation = LINEAR) -> Array:
         """Codes from int32 multiples of the scale, saturating."""
@@ -163,6 +174,12 @@ class Quantized:
     @property
     def real(self) -> Array:
         return self.encoding.dequantize(self.codes)
+
+    @property
+    def real_by_vectors(self) -> Array:
+        """As LiteRT's optimized code has it. The last bit decides the order of tied scores."""
+        scaled = unfused(self.codes.astype(np.float32) * np.float32(self.scale))
+        return in_vectors(8, scaled + np.float32(-self.zero_point * self.scale), unfused(self.real))
 
     @property
     def limit(self) -> int:

@@ -93,3 +93,12 @@ def exact_log2(scale: float) -> int | None:
     """The power of two that a scale is, with the slack that TFLite allows."""
     power = float(np.log2(scale))
     return round(power) if abs(power - round(power)) < 1e-3 else None
+
+
+def in_vectors(lanes: int, vectorized: Array, one_by_one: Array) -> Array:
+    """For a kernel whose vector code rounds otherwise than its code for the values left over."""
+    xp, size = namespace(vectorized, one_by_one), vectorized.size
+    if isinstance(size, int) and size % lanes == 0:
+        return vectorized
+    is_left_over = xp.arange(size, dtype=np.int32).reshape(vectorized.shape) >= size - size % lanes
+    return xp.where(is_left_over, one_by_one, vectorized)

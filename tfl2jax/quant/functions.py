@@ -1,5 +1,6 @@
 """Transcendental functions in fixed point, step for step as TFLite's integer kernels have them."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -109,23 +110,33 @@ def log_from_one(x: Array) -> Array:
     return shift_left(multiply(power, constant(np.log(2))) + fraction, 1)
 
 
-_EVERY_INT16 = np.arange(-(2**15), 2**15, dtype=np.int32)
+def sigmoid(a: Array, integer_bits: int, word: Word) -> Array:
+    """Without integer bits, like `tanh`. Both are for building tables on the host."""
+    doubled = two_over_one_plus(exp_of_negative(-abs(a), integer_bits, word), word)
+    above = shift_left(doubled, 1, word.largest)
+    return np.select([a > 0, a < 0], [above, word.largest - above], 1 << (word.bits - 1))
+
+
+def tanh(a: Array, integer_bits: int, word: Word) -> Array:
+    doubled = two_over_one_plus(exp_of_negative(-abs(a), integer_bits + 1, word), word)
+    return np.sign(a) * shift_left(doubled - (1 << (word.bits - 2)), 2, word.largest)
+
+
+@functools.cache
+def _on_every_int16(function: Callable[[Array, int, Word], Array], integer_bits: int) -> Array:
+    return function(np.arange(-(2**15), 2**15, dtype=np.int32), integer_bits, SHORT).astype(
+        np.int16
+    )
 
 
 def gate_sigmoid(a: Array) -> Array:
     """The recurrent ops' sigmoid, from Q3.12 to Q0.15."""
-    every = _EVERY_INT16
-    above = shift_left(two_over_one_plus(exp_of_negative(-abs(every), 3, SHORT), SHORT), 1, 32767)
-    table = np.select([every > 0, every < 0], [above, 32767 - above], 16384)
-    return look_up(table.astype(np.int16), a + 2**15).astype(np.int32)
+    return look_up(_on_every_int16(sigmoid, 3), a + 2**15).astype(np.int32)
 
 
 def gate_tanh(a: Array, integer_bits: int = 3) -> Array:
     """The recurrent ops' tanh, from 16 bits to Q0.15."""
-    every = _EVERY_INT16
-    twice_sigmoid = two_over_one_plus(exp_of_negative(-abs(every), integer_bits + 1, SHORT), SHORT)
-    table = np.sign(every) * shift_left(twice_sigmoid - 2**13, 2, 32767)
-    return look_up(table.astype(np.int16), a + 2**15).astype(np.int32)
+    return look_up(_on_every_int16(tanh, integer_bits), a + 2**15).astype(np.int32)
 
 
 # fmt: off
@@ -138,10 +149,21 @@ _RAISED_ENTRIES = [
 """Where TFLite's table of the sigmoid is one above the rounded value."""
 
 
-def interpolated_sigmoid(x: Array, fraction_bits: int, ceiling: int) -> Array:
-    """`2^(16 + fraction_bits) * sigmoid(x / 24)` for `x >= 0`, as the int16 activations have it."""
+def _interpolated_sigmoid(x: Array, fraction_bits: int, ceiling: int) -> Array:
+    """`2^(16 + fraction_bits) * sigmoid(x / 24)` for `x >= 0`."""
     table = np.round(2**16 / (1 + np.exp(-np.arange(256) / 24))).astype(np.int32)
     table[_RAISED_ENTRIES] += 1
     index, fraction = x >> fraction_bits, x & ((1 << fraction_bits) - 1)
     low, slope = (look_up(values, index.clip(0, 254)) for values in (table, np.diff(table)))
     return namespace(x).where(index >= 255, ceiling, (low << fraction_bits) + fraction * slope)
+
+
+def table_sigmoid(u: Array) -> Array:
+    """The int16 activation, from multiples of 1/12288 to Q0.15, like `table_tanh`."""
+    above = _interpolated_sigmoid(abs(u), 9, 32767 << 10)
+    return namespace(u).where(u >= 0, above + 512, 2**25 + 511 - above) >> 10
+
+
+def table_tanh(u: Array) -> Array:
+    above = _interpolated_sigmoid(abs(u), 8, 65535 << 8) - 2**23
+    return namespace(u).where(u >= 0, above + 128, 127 - above) >> 8

@@ -1,6 +1,6 @@
 """How a hybrid op quantizes its float operand, anew for each call.
 
-This follows LiteRT's vector routines, which its reference kernels use too on x86.
+The default follows LiteRT's vector routines, which its reference kernels use too on x86.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.quant.encoding import true_divide, unfused, without_gradient
-from tfl2jax.quant.fixed_point import round_away
+from tfl2jax.quant.fixed_point import in_vectors, round_away
 
 
 class Group(NamedTuple):
@@ -49,8 +49,17 @@ def _asymmetric(x: Array) -> Group:
 def _rounded(x: Array) -> Array:
     """Whole vectors of eight add a half and truncate, which takes 0.49999997 to 1."""
     x = unfused(x)
-    result = x + jnp.where(x < 0, np.float32(-0.5), np.float32(0.5))
-    if not isinstance(x.size, int) or x.size % 8:
-        in_tail = jnp.arange(x.size, dtype=np.int32).reshape(x.shape) >= x.size - x.size % 8
-        result = jnp.where(in_tail, round_away(x), result)
-    return result.astype(np.int32)
+    nudged = x + jnp.where(x < 0, np.float32(-0.5), np.float32(0.5))
+    return in_vectors(8, nudged, round_away(x)).astype(np.int32)
+
+
+def quantize_group_to_even(x: Array, *, asymmetric: bool) -> Group:
+    """XNNPACK's way, which is all in float32, and asymmetric whatever the op asks for."""
+    x = without_gradient(x)
+    low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
+    gain = true_divide(np.float32(255), jnp.where(low == high, np.float32(255), high - low))
+    below, above = unfused(low * gain), unfused(high * gain)
+    nudged = jnp.where((below - 128) + (above + 127) > 0, -128 - below, 127 - above)
+    zero_point = jnp.rint(nudged.clip(-128, 127)).astype(np.int32)
+    codes = (jnp.rint(x * gain).astype(np.int32) + zero_point).clip(-128, 127)
+    return Group(codes.astype(np.int8), true_divide(np.float32(1), gain), zero_point)

@@ -1,29 +1,43 @@
 """The last step of most quantized ops: rescale, add the zero point, clamp."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tfl2jax.arrays import Array
+from tfl2jax.quant import hybrid
 from tfl2jax.quant.encoding import LINEAR, Activation, Encoding
-from tfl2jax.quant.rounding import UNBOUNDED, Promise, Rounding
+from tfl2jax.quant.rounding import UNBOUNDED, Promise, Rounding, by_15_bits, twice
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """The choices on which runtimes differ. The defaults are those of most reference kernels."""
+
+    narrow: Rounding = twice
+    wide: Rounding = by_15_bits
+    """For 64-bit sums."""
+    bounds_to_even: bool = False
+    """Whether an activation's bound that lies between two codes goes to the even one."""
+    on_the_fly: Callable[..., hybrid.Group] = hybrid.quantize_group
+    """How a hybrid op quantizes its float operand."""
 
 
 @dataclass(frozen=True)
 class Output:
     encoding: Encoding
     activation: Activation
-    rounding: Rounding
-    wide_rounding: Rounding
-    """For 64-bit sums."""
+    conventions: Conventions
 
     def codes(self, x: Array, scale: ArrayLike, limit: int = UNBOUNDED) -> Array:
         """The codes for `x * scale`, where no `abs(x)` exceeds `limit`."""
-        out = self.encoding
-        promise = Promise(limit, rectified=out.limits(self.activation)[0] >= out.zero_point)
-        rounding = self.wide_rounding if x.dtype == np.int64 else self.rounding
-        return out.codes(rounding(x, scale, out.scale, promise), self.activation)
+        out, how = self.encoding, self.conventions
+        bounds = out.bounds_to_even(self.activation) if how.bounds_to_even else self.activation
+        promise = Promise(limit, rectified=out.limits(bounds)[0] >= out.zero_point)
+        rounding = how.wide if x.dtype == np.int64 else how.narrow
+        return out.codes(rounding(x, scale, out.scale, promise), bounds)
 
     def requantized(self, x: Array, scale: float, limit: int = UNBOUNDED) -> Array:
         """Like `codes`, but leaves alone what already has the output's scale."""

@@ -1,0 +1,177 @@
+"""LiteRT's optimized kernels on x86-64, for the nodes that XNNPACK leaves to them."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array
+from tfl2jax.ir import Node, Tensor
+from tfl2jax.ops import binary, normalization
+from tfl2jax.profiles.profile import Condition, Profile
+from tfl2jax.profiles.reference import has_plain_weights
+from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
+from tfl2jax.quant.encoding import true_divide, unfused, without_gradient
+
+OPTIMIZED = Profile("optimized")
+
+OPTIMIZED.add(
+    "ABS AVERAGE_POOL_2D BATCH_MATMUL DIV ELU EXP GELU HARD_SWISH L2_NORMALIZATION LEAKY_RELU LOG "
+    "PRELU RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RSQRT SQRT SQUARED_DIFFERENCE CONCATENATION "
+    "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL LSTM UNIDIRECTIONAL_SEQUENCE_LSTM SVDF "
+    "CUSTOM:TFLite_Detection_PostProcess CUSTOM:NumericVerify",
+    "q",
+)
+OPTIMIZED.add("ADD SUB MUL MEAN RESIZE_BILINEAR", "qint16")
+OPTIMIZED.add("SUB MUL", "q8")
+OPTIMIZED.add(
+    "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED BATCH_MATMUL RNN LSTM SVDF "
+    "UNIDIRECTIONAL_SEQUENCE_RNN UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN "
+    "BIDIRECTIONAL_SEQUENCE_LSTM CUSTOM:NumericVerify",
+    "hybrid",
+)
+
+
+def _is_grouped(inputs: Sequence[Any], *_: object) -> bool:
+    return bool(inputs[0].shape[-1:] != inputs[1].shape[-1:])
+
+
+def _has_bias_of(type: str) -> Condition:
+    return lambda inputs, *_: inputs[-1] and inputs[-1].type == type
+
+
+def covers_its_strides(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
+    """Which kernel takes a transposed convolution that leaves gaps is not modelled."""
+    return not np.less(inputs[1].shape[1:3], [node.options[f"stride_{n}"] for n in "hw"]).any()
+
+
+OPTIMIZED.add("CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV", "qint16", _has_bias_of("int64"))
+OPTIMIZED.add("TRANSPOSE_CONV", "qint16", _has_bias_of("int32"), narrow=rounding.twice_up)
+OPTIMIZED.add("TRANSPOSE_CONV", "q8", covers_its_strides, narrow=rounding.twice_up)
+OPTIMIZED.add("CONV_2D", "q", _is_grouped)
+OPTIMIZED.add("DEPTHWISE_CONV_2D", "quint8")
+OPTIMIZED.add("CONV_2D", "q", narrow=rounding.twice_up)
+OPTIMIZED.add(
+    "DEPTHWISE_CONV_2D",
+    "qint8",
+    lambda inputs, *_: inputs[1].type == "int8",
+    narrow=rounding.twice_up,
+)
+OPTIMIZED.add("FULLY_CONNECTED", "q", lambda inputs, *_: not has_plain_weights(inputs))
+OPTIMIZED.add(
+    "FULLY_CONNECTED",
+    "q",
+    lambda inputs, _, node: any(inputs[2:]) or node.options["quantized_bias_type"] == "INT64",
+    narrow=rounding.twice_up,
+    wide=rounding.in_float64,
+)
+OPTIMIZED.add(
+    "FULLY_CONNECTED",
+    "q",
+    narrow=rounding.twice_up,
+    wide=lambda x, *scales: rounding.twice_up(x.astype(np.int32), *scales),
+)
+
+
+def _is_one_run(inputs: Sequence[Any], *_: object) -> bool:
+    """Other broadcasts go in several runs, each with values left over."""
+    a, b = (tensor.shape for tensor in inputs)
+    return bool(a == b or 1 in (math.prod(a), math.prod(b)))
+
+
+@OPTIMIZED.overrides("ADD", "q8", _is_one_run)
+def add(a: Quantized, b: Quantized, *, to: Output) -> Array:
+    """Vector code brings each operand to the common scale with one rounding, or by truncating."""
+    common, rounds = 2 * max(a.scale, b.scale), a.codes.dtype == np.int8 and a.shape == b.shape
+
+    def term(x: Quantized) -> Array:
+        mantissa, exponent = fixed_point.split_multiplier(x.scale / common)
+        if not rounds:
+            return fixed_point.multiply(x.steps << 20, mantissa) >> -exponent
+        shifted = x.steps << (20 + exponent) if exponent >= -20 else x.steps >> (-20 - exponent)
+        return fixed_point.multiply(shifted, mantissa)
+
+    one_by_one = binary.add_on_one_scale(a, b, combine=operator.add, to=to)
+    return fixed_point.in_vectors(
+        16 if rounds else 8, to.codes(term(a) + term(b), common / 2**20), one_by_one
+    )
+
+
+def _reads(*types: str) -> Condition:
+    return lambda inputs, *_: inputs[0].type in types
+
+
+OPTIMIZED.add("SOFTMAX", "qint16", _reads("int16"))
+
+
+@OPTIMIZED.overrides("SOFTMAX", "q", _reads("int8", "uint8"))
+def softmax(x: Quantized, *, beta: float, out: Encoding) -> Array:
+    """In float32, whose rounding makes the order of the sum matter."""
+    table = tables.in_c("expf")(
+        np.float32(-x.scale) * np.float32(beta) * np.arange(256, dtype=np.float32)
+    )
+    weights = jnp.asarray(tables.look_up(table, normalization.below_top(x)))
+    terms = jnp.moveaxis(weights, -1, 0)
+    total, _ = lax.scan(lambda total, term: (total + term, None), 0 * terms[0], terms, unroll=16)
+    shares = unfused(weights * true_divide(np.float32(1), total * np.float32(out.scale))[..., None])
+    if out.dtype == np.uint8:
+        return (shares + 0.5).clip(0, 255).astype(np.uint8)
+    return out.codes(fixed_point.round_away(shares).astype(np.int32))
+
+
+def _in_q3_12(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
+    return fixed_point.exact_log2(Encoding.of(inputs[0]).scale) in (-12, -12 + (node.op == "TANH"))
+
+
+@OPTIMIZED.overrides("LOGISTIC", "qint16", _in_q3_12, is_tanh=False)
+@OPTIMIZED.overrides("TANH", "qint16", _in_q3_12, is_tanh=True)
+def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
+    steps = fixed_point.shift_left(x.steps, int(fixed_point.exact_log2(x.scale) == -11), 32767)
+    return to.codes_from_nominal(
+        (functions.gate_tanh if is_tanh else functions.gate_sigmoid)(steps), 2.0**-15
+    )
+
+
+OPTIMIZED.add("LOGISTIC TANH", "qint16")
+
+
+@OPTIMIZED.overrides("QUANTIZE", "q8", _reads("int8", "uint8"))
+def requantize(x: Quantized, *, out: Encoding) -> Array:
+    up, away = (way(x.steps, x.scale, out.scale) for way in (rounding.twice_up, rounding.twice))
+    return out.codes(fixed_point.in_vectors(16, up, away))
+
+
+@OPTIMIZED.overrides(
+    "QUANTIZE",
+    "qint16",
+    lambda inputs, out, _: inputs[0].type == "float32" and Encoding.of(out).axis is None,
+)
+def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
+    one_by_one = out.quantize(x := without_gradient(x), saturate=saturate)
+    if saturate:  # The edge that `float_io` adds is ours, and not the runtime's.
+        return one_by_one
+    steps = fixed_point.x86_int32(jnp.rint(x * (1 / np.float32(out.scale))))
+    return fixed_point.in_vectors(8, out.codes(steps), one_by_one)
+
+
+OPTIMIZED.add(
+    "QUANTIZE",
+    "q qint32",
+    lambda inputs, out, _: inputs[0].type != "float32" or Encoding.of(out).axis is not None,
+)
+
+
+@OPTIMIZED.overrides(
+    "DEQUANTIZE", "qint2 qint4 quint4", lambda inputs, *_: inputs[0].quantization.axis is None
+)
+def dequantize(x: Quantized) -> Array:
+    return x.real_by_vectors
+
+
+OPTIMIZED.add(
+    "DEQUANTIZE EMBEDDING_LOOKUP", "q qint2 qint4 quint4 qint32 bint2 bint4 bint8 buint4 buint8"
+)

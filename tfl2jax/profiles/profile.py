@@ -1,0 +1,87 @@
+"""A profile lists, op by op, how a runtime computes on quantized tensors."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tfl2jax.ir import Graph, Node, Tensor
+from tfl2jax.ops import Rule, find_rule
+from tfl2jax.ops.registry import F
+from tfl2jax.ops.signatures import expanded, kind_of
+from tfl2jax.quant import Conventions
+
+Condition = Callable[[Sequence[Any], Tensor, Node], object]
+"""Takes a node's input tensors, its first output, and the node."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    schemes: frozenset[str]
+    when: Condition | None
+    conventions: Conventions
+    function: Callable[..., Any] | None = None
+    """Takes the same operands as the reference rule, whose place it takes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    name: str
+    is_complete: bool = False
+    """Whether a node that no variant takes follows the reference rule, or is refused."""
+    variants: dict[str, list[Variant]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(
+        self,
+        ops: str,
+        schemes: str,
+        when: Condition | None = None,
+        function: Callable[..., Any] | None = None,
+        **conventions: Any,
+    ) -> None:
+        """A scheme is "hybrid", or a kind as `scheme_of` gives it. The first fit counts."""
+        variant = Variant(expanded(schemes), when, Conventions(**conventions), function)
+        for op in ops.split():
+            self.variants[op].append(variant)
+
+    def overrides(
+        self, ops: str, schemes: str, when: Condition | None = None, **fixed: Any
+    ) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            self.add(ops, schemes, when, functools.partial(function, **fixed))
+            return function
+
+        return register
+
+    def rule_for(self, graph: Graph, node: Node) -> Rule | None:
+        """`None` if nothing computes the node as this runtime does."""
+        if (rule := find_rule(graph, node)) is None:
+            return None
+        inputs, outputs = graph.tensors_of(node)
+        if not outputs or (scheme := scheme_of(inputs, outputs[0])) is None:
+            return rule
+        for variant in self.variants.get(node.op, ()):
+            if scheme in variant.schemes and (
+                not variant.when or variant.when(inputs, outputs[0], node)
+            ):
+                return _varied(rule, variant)
+        only_moves = rule.raw and node.op not in self.variants
+        return rule if self.is_complete or only_moves else None
+
+
+def scheme_of(inputs: Sequence[Tensor | None], output: Tensor) -> str | None:
+    """The kind of a quantized output, or else of the first quantized operand, if there is one."""
+    present = [tensor for tensor in (output, *inputs) if tensor]
+    coded = [tensor for tensor in present if tensor.is_quantized or tensor.block_quantization]
+    if not coded:
+        return None
+    is_hybrid = [tensor.type for tensor in present].count("float32") > 1 and coded[0].is_constant
+    return "hybrid" if is_hybrid else kind_of(coded[0])
+
+
+@functools.cache
+def _varied(rule: Rule, variant: Variant) -> Rule:
+    return replace(
+        rule, function=variant.function or rule.function, conventions=variant.conventions
+    )

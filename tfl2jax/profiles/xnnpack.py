@@ -1,0 +1,212 @@
+"""LiteRT as it comes on x86-64: XNNPACK for the nodes that it takes, else the optimized kernels."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tfl2jax.arrays import Array, namespace
+from tfl2jax.ir import Node, Tensor
+from tfl2jax.kernels import Kernels
+from tfl2jax.ops import images, reductions
+from tfl2jax.ops.schemes import WeightedSum
+from tfl2jax.profiles.optimized import OPTIMIZED, covers_its_strides
+from tfl2jax.profiles.profile import Profile
+from tfl2jax.quant import Conventions, Encoding, Output, Quantized, hybrid, rounding, tables
+from tfl2jax.quant.encoding import unfused, without_gradient
+
+XNNPACK = Profile("xnnpack")
+
+
+def _ratio(x: Tensor | Quantized | Encoding, out: Tensor | Encoding) -> Any:
+    a, b = (np.float32((Encoding.of(t) if isinstance(t, Tensor) else t).scale) for t in (x, out))
+    return a / b
+
+
+def _keeps_type(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
+    return bool(inputs[0].type == out.type and max(len(t.shape) for t in inputs) <= 6)
+
+
+def _takes_convolution(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
+    x, w = inputs[2 if node.op == "TRANSPOSE_CONV" else 0], inputs[1]
+    is_depthwise = node.op == "DEPTHWISE_CONV_2D"
+    return (
+        all(tensor.is_constant for tensor in inputs if tensor and tensor is not x)
+        and len(x.shape) == len(out.shape) == 4
+        and (
+            w.type == x.type == out.type
+            or ((w.type, x.type) == ("int8", "float32") and not is_depthwise)
+        )
+        and node.options.get("depth_multiplier", 1) > 0
+        and (node.op != "TRANSPOSE_CONV" or covers_its_strides(inputs, out, node))
+    )
+
+
+def _takes_dense(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
+    x, w, *bias = inputs
+    blocks = w.block_quantization
+    return bool(
+        all(tensor.is_constant for tensor in (w, *bias) if tensor)
+        and x.type == out.type
+        and (x.type == "uint8") == (w.type == "uint8")
+        and w.shape[-1] % {"int4": 2, "int2": 4}.get(w.type, 1) == 0
+        and not w.sparsity
+        and (
+            not blocks
+            or (w.type == "int4" and blocks.block_size % 32 == 0 and not blocks.block_shape)
+        )
+    )
+
+
+def _takes_product(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
+    b = Encoding.of(inputs[1])
+    is_plain = b.axis is None and not b.zero_point
+    return b.dtype == np.int8 and (is_plain or out.type == "float32")
+
+
+def _is_pointwise(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
+    is_dense = inputs[1].shape[1:] == (1, 1, *inputs[0].shape[-1:])
+    is_unstrided = node.options["stride_h"] == node.options["stride_w"] == 1
+    return _takes_convolution(inputs, out, node) and is_dense and is_unstrided
+
+
+@XNNPACK.overrides("CONV_2D", "hybrid", _is_pointwise)
+def convolve_pointwise(
+    x: Array, w: Quantized, bias: Array | None, *, kernels: Kernels, to: Output
+) -> Array:
+    """It runs as a dense layer, so each pixel is quantized by itself."""
+    outputs, *_, depth = w.shape
+    to = replace(to, conventions=Conventions(on_the_fly=hybrid.quantize_group_to_even))
+    matrix = Quantized(w.codes.reshape(outputs, depth), w.encoding)
+    rows = WeightedSum(kernels.matmul, depth)(x.reshape(-1, depth), matrix, bias, to)
+    return rows.reshape(*x.shape[:-1], outputs)
+
+
+for _ops, _when in (
+    ("CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV", _takes_convolution),
+    ("FULLY_CONNECTED", _takes_dense),
+    ("BATCH_MATMUL", _takes_product),
+):
+    XNNPACK.add(_ops, "q8", _when, narrow=rounding.in_float32, bounds_to_even=True)
+    XNNPACK.add(_ops, "hybrid", _when, on_the_fly=hybrid.quantize_group_to_even)
+
+
+def _takes_sum(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
+    return _keeps_type(inputs, out, node) and all(2**-10 <= _ratio(x, out) < 2**8 for x in inputs)
+
+
+@XNNPACK.overrides("ADD", "q8", _takes_sum, combine=operator.add)
+@XNNPACK.overrides("SUB", "q8", _takes_sum, combine=operator.sub)
+def add(
+    a: Quantized, b: Quantized, *, combine: Callable[[Array, Array], Array], to: Output
+) -> Array:
+    """Multipliers of 21 bits, and one rounding with ties up."""
+    ratios = [_ratio(x, to.encoding) for x in (a, b)]
+    shift = 21 - math.frexp(max(ratios))[1]
+    first, second = (np.int32(np.rint(ratio * 2**shift)) for ratio in ratios)
+    steps = (combine(a.steps * first, b.steps * second) + (1 << (shift - 1))) >> shift
+    return to.encoding.codes(steps, to.encoding.bounds_to_even(to.activation))
+
+
+def _takes_multiplication(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
+    ratio = _ratio(inputs[0], out) * Encoding.of(inputs[1]).scale
+    return _keeps_type(inputs, out, node) and bool(2**-16 <= ratio < 2**8)
+
+
+XNNPACK.add("MUL", "q8", _takes_multiplication, narrow=rounding.in_float32, bounds_to_even=True)
+
+
+def _takes_rescaling(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
+    slopes = 1, node.options.get("alpha", 1)
+    return _keeps_type(inputs, out, node) and all(
+        2**-8 <= abs(_ratio(inputs[0], out) * slope) <= 2**7 for slope in slopes
+    )
+
+
+@XNNPACK.overrides("QUANTIZE LEAKY_RELU", "q8", _takes_rescaling)
+def rescale(x: Quantized, *, alpha: float = 1.0, out: Encoding) -> Array:
+    """By whole 256ths, with ties up."""
+    above, below = (np.int32(np.rint(256 * (_ratio(x, out) * np.float32(n)))) for n in (1, alpha))
+    return out.codes((x.steps * namespace(x.codes).where(x.steps < 0, below, above) + 128) >> 8)
+
+
+def _takes_floats(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
+    return bool(inputs[0].type == "float32" and Encoding.of(out).axis is None)
+
+
+@XNNPACK.overrides("QUANTIZE", "q8", _takes_floats)
+def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
+    if saturate:  # The edge that `float_io` adds is ours, and not the runtime's.
+        return out.quantize(without_gradient(x), saturate=True)
+    # A NaN ends up at the top of the range.
+    x = namespace(x).where(x == x, without_gradient(x), np.float32(np.inf))
+    return out.codes(rounding.in_float32(x, 1, out.scale))
+
+
+def _from_real(scaled: Array, offset: Any, out: Encoding) -> Array:
+    """The zero point joins before the rounding, so it moves the ties."""
+    return replace(out, zero_point=0).codes(
+        rounding.in_float32(unfused(scaled) + np.float32(offset), 1)
+    )
+
+
+@XNNPACK.overrides(
+    "LOGISTIC", "q8", _keeps_type, function=lambda v: 1 / (1 + np.exp(-v.astype(float)))
+)
+@XNNPACK.overrides("TANH", "q8", _keeps_type, function=tables.in_c("tanhf"))
+@XNNPACK.overrides(
+    "ELU", "qint8", _keeps_type, function=lambda v: np.where(v < 0, tables.in_c("expm1f")(v), v)
+)
+def through_table(x: Quantized, *, function: tables.HostFunction, out: Encoding) -> Array:
+    def entries(x: Quantized) -> Array:
+        scaled = function(x.real).astype(np.float32) * (1 / np.float32(out.scale))
+        return _from_real(scaled, out.zero_point, out)
+
+    return tables.tabulate(x, entries)
+
+
+def _takes_reduction(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
+    axes = inputs[1]
+    is_listed = axes.is_constant and axes.type == "int32" and math.prod(axes.shape) > 0
+    return bool(_keeps_type(inputs, out, node) and is_listed and inputs[0].shape)
+
+
+@XNNPACK.overrides("SUM", "q8", _takes_reduction, is_mean=False)
+@XNNPACK.overrides("MEAN", "q8", _takes_reduction, is_mean=True)
+def total(x: Quantized, axes: Array, *, keep_dims: bool, is_mean: bool, out: Encoding) -> Array:
+    resolved = reductions.resolve_axes(axes, len(x.shape))
+    count = np.float32(max(math.prod(x.shape[axis] for axis in resolved), 1))
+    scale = _ratio(x, out) * (1 / count if is_mean else np.float32(1))
+    offset = np.float32(out.zero_point) - count * np.float32(x.zero_point) * scale
+    sums = x.codes.sum(resolved, np.int32, keepdims=keep_dims)
+    return _from_real(sums.astype(np.float32) * scale, offset, out)
+
+
+def _takes_image(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
+    return bool(inputs[1].is_constant and len(inputs[0].shape) == len(out.shape) == 4)
+
+
+@XNNPACK.overrides("RESIZE_BILINEAR", "q8", _takes_image)
+def resize(
+    x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
+) -> Array:
+    """Float32 positions, weights in 2048ths, and one rounding with ties up."""
+    values = x
+    for axis in images.axes_of(x, size, align_corners, half_pixel_centers):
+        scale = operator.truediv(*(span.astype(np.float32) for span in axis.spans))
+        offset = scale / 2 - np.float32(0.5) if half_pixel_centers else np.float32(0)
+        position = (axis.xp.arange(axis.new_size, dtype=np.float32) * scale + offset).clip(
+            0, axis.size - 1
+        )
+        before, values = position.astype(np.int32), kernels.materialize(values)
+        weight = axis.along(axis.xp.rint(position % 1 * 2048).astype(np.int32))
+        first, second = (axis.take(values, i).astype(np.int32) for i in (before, before + 1))
+        values = (first << 11) + (second - first) * weight
+    return ((values + 2**21) >> 22).astype(x.dtype)
+
+
+for _op, _variants in OPTIMIZED.variants.items():
+    XNNPACK.variants[_op] += _variants
