@@ -14,7 +14,7 @@ from tfl2jax.profiles import PROFILES
 from tfl2jax.testing import OracleError, samples
 from tfl2jax.testing.parity import as_tuple
 
-RUNTIMES = ["xnnpack", "micro"]
+RUNTIMES = ["xnnpack", "optimized", "micro"]
 
 
 @pytest.fixture

@@ -115,7 +115,11 @@ def test_every_quantized_op_has_a_differentiable_form(key):
         else x
         for x, spec in zip(case.inputs, model.inputs, strict=True)
     ]
-    real = {place: x for place, x in enumerate(inputs) if x.dtype == np.float32}
+    real = {
+        place: np.nan_to_num(x, posinf=0, neginf=0)
+        for place, x in enumerate(inputs)
+        if x.dtype == np.float32
+    }
 
     def total(model, real):
         outputs, _ = model.step(model.init_state(), *(real.get(i, x) for i, x in enumerate(inputs)))

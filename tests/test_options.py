@@ -181,7 +181,10 @@ def test_debug_data_prints_each_result(capsys):
 
 def test_serialize_to_dot(tmp_path):
     tfl2jax.load(QUANTIZED, options={"serialize-to-dot": tmp_path / "graph.dot"})
-    assert 'node0 -> node1 [label="int8[1, 3, 3, 4]"]' in (tmp_path / "graph.dot").read_text()
+    assert (
+        r'n1 [label="CONV_2D\nint8[1, 3, 3, 4]", shape=box];'
+        in (tmp_path / "graph.dot").read_text()
+    )
 
 
 def test_checks_of_the_stored_shapes():

@@ -1,4 +1,4 @@
-"""TFLite models as jitted JAX functions, bit-exact with LiteRT's reference kernels."""
+"""TFLite and Circle models as jitted JAX functions, bit-exact with LiteRT."""
 
 from tfl2jax.errors import (
     BackendError,
@@ -8,6 +8,7 @@ from tfl2jax.errors import (
     OptionError,
     UnsupportedError,
 )
+from tfl2jax.interpreter import Interpreter, OpResolverType
 from tfl2jax.model.inspection import inspect
 from tfl2jax.model.load import load
 from tfl2jax.model.model import Model
@@ -21,7 +22,9 @@ __all__ = [
     "Error",
     "FormatError",
     "InputError",
+    "Interpreter",
     "Model",
+    "OpResolverType",
     "OptionError",
     "Options",
     "TensorSpec",

@@ -55,3 +55,8 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(str(name), known):
         return f"Did you mean {listing(nearest)}?"
     return f"Choose from: {listing(known)}."
+
+
+def printable(text: str) -> str:
+    """A file's text with its control characters spelled out, so that it stays one plain line."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tfl2jax.errors import printable
+
 Shape = tuple[int | None, ...]
 """`None` is a free size."""
 
@@ -188,7 +190,7 @@ class Graph:
     def locate(self, node: Node) -> str:
         """Names a node for a message."""
         result = f", output {self.tensors[node.outputs[0]].name!r}" if node.outputs else ""
-        return f"{repr(node.op)[1:-1]} (subgraph {self.index}, node {node.index}{result})"
+        return f"{printable(node.op)} (subgraph {self.index}, node {node.index}{result})"
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,8 @@ def comparison(d):
 
 @generates("SELECT SELECT_V2", f"float32 int64 bool {Q}")
 def select(d):
-    shape, like = d.shape(2, 4), d.output()
+    # Where every operand has one value, LiteRT goes by the stored shape, which these files lack.
+    shape, like = (*d.shape(1, 3), d.integer(2, 6)), d.output()
     shapes = [d.choice(shape, shape[:1], ()), shape, shape]
     condition, a, b = (
         [d.broadcastable(shape), shape, d.broadcastable(shape)] if d.op != "SELECT" else shapes

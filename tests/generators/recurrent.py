@@ -33,11 +33,13 @@ def sequence(d, batch, features, like=FLOAT):
     return d.filled(like, (*shape, features), span=2), options
 
 
-def both_ways(d, x, make_weights, count):
+def both_ways(d, x, make_weights, count, time_major=True):
     """An auxiliary input and each direction's weights for it, and the outputs."""
     mode, merges = d.choice("none", "stacked", "parallel"), d.flag()
     if (d.op, d.kind) == ("BIDIRECTIONAL_SEQUENCE_RNN", "hybrid"):  # Otherwise LiteRT crashes.
         mode = "stacked"
+    if mode == "parallel" and not time_major:  # LiteRT contradicts NNAPI's published values.
+        mode = "none"
     aux = None if mode == "none" else d.filled(x, x.shape, span=2)
     aux_weights = make_weights() if mode == "stacked" else [None] * count
     return [aux, *aux_weights], [FLOAT] * (2 - merges), {"merge_outputs": merges}
@@ -57,7 +59,7 @@ def rnn(d):
         ]
     if d.op.startswith("BI"):
         more, outputs, merging = both_ways(
-            d, x, lambda: [matrix(d, units, features) for _ in "fb"], 2
+            d, x, lambda: [matrix(d, units, features) for _ in "fb"], 2, options["time_major"]
         )
         operands, options = operands + more, options | merging
     return Case(

@@ -57,3 +57,9 @@ def reduce_window(d):
     return Case(
         [x, constant(int(function == "MUL"), x.type), *window], x.like(), reduce_function=function
     )
+
+
+@generates("MEAN", "qint8 quint8")
+def global_pooling(d):
+    x = d.tensor((1, d.integer(1, 7), d.integer(1, 7), d.choice(40, 200)))
+    return Case([x, constant([1, 2])], d.choice(x.like(), d.output(span=4)), keep_dims=True)

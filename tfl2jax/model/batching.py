@@ -6,7 +6,7 @@ import jax
 
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError, ValueNeededError
-from tfl2jax.interpret import NodeError
+from tfl2jax.evaluate import NodeError
 from tfl2jax.ir import Shape
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.static import Input, Static
@@ -26,7 +26,7 @@ def _accepts(plan: Plan, place: int, shape: Sequence[int]) -> bool:
     return not plan.settings.strict_shapes or any_rank or fits(shape, tensor.declared_shape)
 
 
-def _leads_with_batch(declared: Shape) -> bool:
+def leads_with_batch(declared: Shape) -> bool:
     return declared[:1] in ((1,), (None,))
 
 
@@ -41,7 +41,7 @@ def is_mapped(plan: Plan, inputs: Sequence[Input]) -> bool:
         and not leading & {(), (1,)}
         and all(place in batched for place in misfits)
         and all(
-            _leads_with_batch(plan.inputs[place].shape) and _accepts(plan, place, (1, *shape[1:]))
+            leads_with_batch(plan.inputs[place].shape) and _accepts(plan, place, (1, *shape[1:]))
             for place, shape in batched.items()
         )
     )
@@ -70,10 +70,10 @@ def _pins_batch(plan: Plan, inputs: Sequence[Input]) -> bool:
 def sample_shape(plan: Plan, place: int, shape: Sequence[int]) -> tuple[int, ...]:
     """The input shape of one call, for an array of this shape whose axis 0 holds the samples."""
     declared = plan.inputs[place].shape
-    lacks_batch = _leads_with_batch(declared) and len(shape) == len(declared)
+    lacks_batch = leads_with_batch(declared) and len(shape) == len(declared)
     sample = (1,) * lacks_batch + tuple(shape[1:])
     if not shape or not _accepts(plan, place, sample):
-        each = declared[1:] if _leads_with_batch(declared) else declared
+        each = declared[1:] if leads_with_batch(declared) else declared
         wanted = ", ".join(["N", *("?" if size is None else str(size) for size in each)])
         raise InputError(
             f"Samples for the input {plan.inputs[place]} go along axis 0, as [{wanted}], "

@@ -1,16 +1,11 @@
-"""Puts a model's weights back into its file's form, changes its quantization, and saves it."""
+"""Puts a model's weights back into its file's form, and changes its quantization."""
 
-import os
-import shutil
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfl2jax import formats
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Module, Quantization, Tensor, TensorId, code_range, frozen
@@ -139,19 +134,3 @@ def _quantization(key: str, tensor: Tensor, given: Any) -> Quantization:
     if fault := validate.quantization_fault(plain):
         raise InputError(f"The tensor {key!r} would have {fault}: {quantization}.")
     return quantization
-
-
-def save(module: Module, path: Path) -> None:
-    """Either the whole new file is there afterwards, or the old one still is."""
-    data, target = formats.write(module), path.expanduser().resolve()
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import jax
 from absl import logging
 from jax.experimental.compilation_cache import compilation_cache
 
-from tfl2jax import dot
+from tfl2jax import diagram
 from tfl2jax.errors import FormatError, OptionError, UnsupportedError
 from tfl2jax.model.batching import fits
 from tfl2jax.model.files import blaming
@@ -35,7 +35,7 @@ def on_process(options: Options) -> None:
 
 def on_plan(options: Options, plan: Plan) -> None:
     if name := options["serialize-to-dot"]:
-        Path(name).expanduser().write_text(dot.to_dot(plan.graph), "utf-8")
+        Path(name).expanduser().write_text(diagram.to_dot(plan.graph), "utf-8")
     with blaming(plan.blueprint.name):
         if options["allow-expanded-dims"] or not options["infer-output-shape"]:
             _check_stored_shapes(plan, ignore_ones=options["allow-expanded-dims"])

@@ -1,7 +1,9 @@
-"""Opens what the caller names as a model."""
+"""Opens what the caller names as a model, and writes files."""
 
 import contextlib
 import os
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,3 +37,21 @@ def blaming(name: str) -> Iterator[None]:
         yield
     except (FormatError, UnsupportedError) as error:
         raise type(error)(f"Cannot load {name}: {error}") from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Either the whole new file is there afterwards, or the old one still is."""
+    target = path.expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {str(target.parent)!r} to write to.")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

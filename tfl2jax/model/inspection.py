@@ -4,7 +4,11 @@ import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+
+from tfl2jax.errors import printable
 from tfl2jax.ir import TensorId
 from tfl2jax.model import blueprint, files
 from tfl2jax.model.keys import tensor_keys
@@ -36,13 +40,42 @@ class Description:
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     associated_files: Mapping[str, bytes] = field(default_factory=dict)
 
+    def as_dict(self) -> dict[str, Any]:
+        """All but the inner tensors and the files' contents, in the types that JSON has."""
+
+        def plain(spec: TensorSpec) -> dict[str, Any]:
+            scale, zero_point = (np.asarray(x).tolist() for x in spec.quantization or (None, None))
+            return {
+                "name": spec.name,
+                "index": spec.index,
+                "shape": spec.shape,
+                "dtype": spec.dtype.name,
+                "quantization": spec.quantization and {"scale": scale, "zero_point": zero_point},
+            }
+
+        def sides(entry: SignatureSpec) -> dict[str, Any]:
+            return {
+                side: {k: plain(x) for k, x in specs.items()} for side, specs in vars(entry).items()
+            }
+
+        return {
+            "description": self.description,
+            "inputs": list(map(plain, self.inputs)),
+            "outputs": list(map(plain, self.outputs)),
+            "signatures": {name: sides(entry) for name, entry in self.signatures.items()},
+            "ops": dict(self.ops),
+            "unsupported": dict(self.unsupported),
+            "metadata": list(self.metadata),
+            "associated_files": list(self.associated_files),
+        }
+
     def __repr__(self) -> str:
         sections = {
-            "inputs": list(map(str, self.inputs)),
-            "outputs": list(map(str, self.outputs)),
+            "inputs": [f"{spec} {spec.quantization or ''}".rstrip() for spec in self.inputs],
+            "outputs": [f"{spec} {spec.quantization or ''}".rstrip() for spec in self.outputs],
             "signatures": list(map(repr, self.signatures)),
-            "ops": [f"{repr(op)[1:-1]}: {count}" for op, count in self.ops.items()],
-            "unsupported": [f"{repr(op)[1:-1]}: {why}" for op, why in self.unsupported.items()],
+            "ops": [f"{printable(op)}: {count}" for op, count in self.ops.items()],
+            "unsupported": [f"{printable(op)}: {why}" for op, why in self.unsupported.items()],
         }
         parts = ("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
         return "\n".join([f"{self.name}, with {len(self.tensors)} tensors", *parts])

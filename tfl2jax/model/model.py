@@ -10,10 +10,21 @@ from typing import Any
 
 import jax
 
+from tfl2jax import formats
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Module
-from tfl2jax.model import arguments, batching, editing, prediction, streaming, transformed, weights
+from tfl2jax.model import (
+    arguments,
+    batching,
+    display,
+    editing,
+    files,
+    prediction,
+    streaming,
+    transformed,
+    weights,
+)
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import OutputNames, Plan, find_outputs
 from tfl2jax.model.runner import Runner
@@ -48,16 +59,10 @@ class Model:
         return Model.tree_unflatten, (self._plan, self._leaves)
 
     def __repr__(self) -> str:
-        def lines(specs: Sequence[TensorSpec]) -> str:
-            more = f"\n    and {len(specs) - 8} more" * (len(specs) > 8)
-            return "".join(f"\n    {spec}" for spec in specs[:8]) + more
+        return display.as_text(self._plan)
 
-        plan = self._plan
-        return (
-            f"<tfl2jax.Model of {plan.blueprint.name}: {len(plan.graph.nodes)} ops, "
-            f"{plan.blueprint.arithmetic} arithmetic, on {self.backend}"
-            f"\n  inputs:{lines(self.inputs)}\n  outputs:{lines(self.outputs)}>"
-        )
+    def _repr_html_(self) -> str:
+        return display.as_html(self._plan)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -123,7 +128,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole file atomically, in its own format, with this model's edits."""
-        editing.save(self._stored_module(), Path(path))
+        files.write_atomically(Path(path), formats.write(self._stored_module()))
 
     def _stored_module(self) -> Module:
         return editing.stored_module(self._plan.blueprint, self._runner.leaves)

@@ -12,7 +12,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
 from tfl2jax.errors import InputError, UnsupportedError
-from tfl2jax.interpret import FAULT, Interpreter
+from tfl2jax.evaluate import FAULT, Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.model.blueprint import Blueprint
@@ -137,7 +137,7 @@ class Plan:
                 x if x is None or isinstance(x, str) else x.astype(graph.tensors[i].dtype)
                 for i, x in zip(graph.inputs, values, strict=True)
             ]
-            results = self._interpreter(leaves, kernels, faults)(graph, values, current)
+            results = self._evaluator(leaves, kernels, faults)(graph, values, current)
         fault = current.pop(FAULT, None)
         return Evaluation(
             results, None if variables is None else current, fault if faults else None
@@ -151,15 +151,15 @@ class Plan:
         variables = dict(self.blank_state)
         with jax.enable_x64(self.needs_64_bits):
             for index in self.initializers:
-                self._interpreter(leaves, PORTABLE)(self.module.graphs[index], (), variables)
+                self._evaluator(leaves, PORTABLE)(self.module.graphs[index], (), variables)
         return variables
 
-    def _interpreter(
+    def _evaluator(
         self, leaves: Sequence[Array], kernels: Kernels, faults: list[str] | None = None
-    ) -> Interpreter:
+    ) -> Evaluator:
         params = dict(zip(self.blueprint.params, leaves, strict=True))
         prints = self.settings.options["debug-data"]
-        return Interpreter(self.module, params, self.blueprint.profile, kernels, faults, prints)
+        return Evaluator(self.module, params, self.blueprint.profile, kernels, faults, prints)
 
     def result(self, values: Sequence[Any]) -> Any:
         """One output as it is, and several as `Outputs`."""

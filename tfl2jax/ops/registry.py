@@ -26,7 +26,7 @@ import jax
 import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
-from tfl2jax.errors import InputError
+from tfl2jax.errors import InputError, printable
 from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.kernels import Window
 from tfl2jax.ops import signatures
@@ -103,7 +103,7 @@ class Rule:
             allowed["fused_activation_function"] = tuple(ACTIVATIONS)
         for name, value in node.options.items():
             if value not in allowed[name] if name in allowed else name not in understood:
-                return f"the option {repr(name)[1:-1]}={value!r:.40}"
+                return f"the option {printable(name)}={value!r:.40}"
         for name, is_required in self.keywords.items():
             if is_required and name not in _SERVICES and name not in node.options:
                 return f"no value for the option {name}"

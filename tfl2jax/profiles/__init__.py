@@ -1,10 +1,11 @@
 """Whose integers to reproduce: each runtime as its departures from the reference rules."""
 
 from tfl2jax.profiles.micro import MICRO
+from tfl2jax.profiles.optimized import OPTIMIZED
 from tfl2jax.profiles.profile import Profile
 from tfl2jax.profiles.reference import CIRCLE_REFERENCE, REFERENCE
 from tfl2jax.profiles.xnnpack import XNNPACK
 
-PROFILES = {profile.name: profile for profile in (REFERENCE, XNNPACK, MICRO)}
+PROFILES = {profile.name: profile for profile in (REFERENCE, XNNPACK, OPTIMIZED, MICRO)}
 
 __all__ = ["CIRCLE_REFERENCE", "PROFILES", "Profile"]

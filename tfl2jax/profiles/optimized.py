@@ -1,4 +1,4 @@
-"""LiteRT's optimized kernels on x86-64, for the nodes that XNNPACK leaves to them."""
+"""LiteRT's optimized kernels on x86-64, which also run the nodes that XNNPACK leaves."""
 
 import math
 import operator
@@ -136,7 +136,29 @@ def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
     )
 
 
-OPTIMIZED.add("LOGISTIC TANH", "qint16")
+OPTIMIZED.add("LOGISTIC TANH", "q")
+
+
+def _pools_an_image(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
+    x, axes = inputs
+    is_spatial = axes.data is not None and set(axes.data.ravel() % 4) == {1, 2}
+    return bool(node.options["keep_dims"] and len(x.shape) == 4 and is_spatial)
+
+
+@OPTIMIZED.overrides("MEAN", "q8", _pools_an_image)
+def mean(x: Quantized, _: Array, *, out: Encoding) -> Array:
+    """The bare codes' sum is rescaled, and the zero point's share is rounded by itself."""
+    scale, out_scale = np.float32(x.scale), np.float32(out.scale)
+    sums = x.codes.sum((1, 2), np.int32, keepdims=True)
+    ratio = scale / (np.float32(x.shape[1] * x.shape[2]) * out_scale)
+    share = fixed_point.round_away(np.float32(x.zero_point) * scale / out_scale)
+    up, away = (way(sums, np.float64(ratio)) for way in (rounding.twice_up, rounding.twice))
+    is_in_vector = np.arange(x.shape[3]) < x.shape[3] // 16 * 16
+    return out.codes(jnp.where(is_in_vector, up, away) - int(share))
+
+
+OPTIMIZED.add("MEAN", "q8", lambda inputs, *_: inputs[1].is_constant)
+OPTIMIZED.add("RESIZE_BILINEAR", "qint8")
 
 
 @OPTIMIZED.overrides("QUANTIZE", "q8", _reads("int8", "uint8"))
@@ -147,7 +169,7 @@ def requantize(x: Quantized, *, out: Encoding) -> Array:
 
 @OPTIMIZED.overrides(
     "QUANTIZE",
-    "qint16",
+    "q",
     lambda inputs, out, _: inputs[0].type == "float32" and Encoding.of(out).axis is None,
 )
 def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
@@ -166,7 +188,7 @@ OPTIMIZED.add(
 
 
 @OPTIMIZED.overrides(
-    "DEQUANTIZE", "qint2 qint4 quint4", lambda inputs, *_: inputs[0].quantization.axis is None
+    "DEQUANTIZE", "q8 qint2 qint4 quint4", lambda inputs, *_: inputs[0].quantization.axis is None
 )
 def dequantize(x: Quantized) -> Array:
     return x.real_by_vectors

@@ -146,6 +146,9 @@ def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
     return out.codes(rounding.in_float32(x, 1, out.scale))
 
 
+XNNPACK.add("DEQUANTIZE", "q8")
+
+
 def _from_real(scaled: Array, offset: Any, out: Encoding) -> Array:
     """The zero point joins before the rounding, so it moves the ties."""
     return replace(out, zero_point=0).codes(

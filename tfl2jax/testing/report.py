@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl2jax import markup
+from tfl2jax.errors import printable
 from tfl2jax.testing import parity
 
 _MOST_PRINTED_ROWS = 40
@@ -90,7 +92,7 @@ class Report:
         )
         if row := self.first_divergence:
             where = f"node {row.node}, output {row.tensor!r}"
-            text += f" The first op to diverge is {_plain(row.op)} ({where})."
+            text += f" The first op to diverge is {printable(row.op)} ({where})."
         return text
 
     def __repr__(self) -> str:
@@ -100,37 +102,19 @@ class Report:
             rows = rows[max(min(start - 2, len(rows) - _MOST_PRINTED_ROWS), 0) :][
                 :_MOST_PRINTED_ROWS
             ]
-        table = [_HEADINGS, *map(_cells, rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
-        left_out = [f"({len(self.rows) - len(rows)} more rows are in records())"] * (
+        table = markup.text_table([_HEADINGS, *map(_cells, rows)])
+        left_out = f"\n({len(self.rows) - len(rows)} more rows are in records())" * (
             rows != self.rows
         )
-        return "\n".join([self.summary(), *lines, *left_out])
+        return f"{self.summary()}\n{table}{left_out}"
 
     def _repr_html_(self) -> str:
-        def line(cells: Sequence[str], tag: str, style: str = "") -> str:
-            inner = "".join(
-                f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in cells
-            )
-            return f'<tr style="{style}">{inner}</tr>'
-
-        first = self.first_divergence
-        body = "".join(
-            line(_cells(row), "td", "font-weight:bold" * (row is first)) for row in self.rows
-        )
-        return (
-            f"<p>{html.escape(self.summary())}</p>{_plot(self.rows)}"
-            '<div style="max-height:24em;overflow:auto">'
-            f"<table>{line(_HEADINGS, 'th')}{body}</table></div>"
-        )
+        bold = 1 + self.rows.index(first) if (first := self.first_divergence) else None
+        table = markup.html_table([_HEADINGS, *map(_cells, self.rows)], bold)
+        return f"<p>{html.escape(self.summary())}</p>{_plot(self.rows)}{table}"
 
 
 _HEADINGS = ["node", "op", "error", "SNR dB", "error alone", "SNR alone", "saturated", "", "tensor"]
-
-
-def _plain(text: str) -> str:
-    return repr(text)[1:-1]
 
 
 def _cells(row: Row) -> list[str]:
@@ -139,16 +123,8 @@ def _cells(row: Row) -> list[str]:
         for x in (row.error, row.snr, row.error_alone, row.snr_alone)
     )
     saturated = "" if row.saturation is None else f"{row.saturation:.0%}"
-    name = _plain(row.tensor)
     verdict = "ok" if row.ok else "differs"
-    return [
-        str(row.node),
-        _plain(row.op),
-        *numbers,
-        saturated,
-        verdict,
-        name if len(name) <= 48 else f"...{name[-45:]}",
-    ]
+    return [str(row.node), row.op, *numbers, saturated, verdict, markup.shortened(row.tensor, 48)]
 
 
 def _plot(rows: Sequence[Row]) -> str:

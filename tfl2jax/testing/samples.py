@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax.ir import code_range
+from tfl2jax.model.datasets import Samples
+from tfl2jax.model.model import Model
 from tfl2jax.model.specs import TensorSpec
 
 
@@ -28,3 +30,12 @@ def seeded(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> list[NDArr
         return generator.integers(lowest, highest, shape, spec.dtype, endpoint=True)
 
     return list(map(draw, specs))
+
+
+def first_call(model: Model, arrays: Sequence[Any]) -> list[Any]:
+    """The inputs of one call, from samples along axis 0."""
+    return (
+        [x if x is None else x[0, ...] for x in Samples(model._plan, arrays).read(0, 1)]
+        if arrays
+        else []
+    )

@@ -29,7 +29,7 @@ class NodeError(InputError):
 
 
 @dataclass(frozen=True)
-class Interpreter:
+class Evaluator:
     module: Module
     params: Mapping[TensorId, Array]
     profile: Profile
@@ -47,7 +47,7 @@ class Interpreter:
     def is_pure(self, *graphs: Graph) -> bool:
         return not any(stateful_nodes(self.module, graph) for graph in graphs)
 
-    def unchecked(self) -> "Interpreter":
+    def unchecked(self) -> "Evaluator":
         return replace(self, faults=None)
 
     def __call__(self, graph: Graph, inputs: Sequence[Array | None], state: State) -> list[Array]:
