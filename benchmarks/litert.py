@@ -18,8 +18,9 @@ class Looped:
         self.inputs = [detail["index"] for detail in interpreter.get_input_details()]
         self.outputs = [detail["index"] for detail in interpreter.get_output_details()]
         self.shapes = [x.shape[1:] if batch == 1 else (batch, *x.shape[2:]) for x in arrays]
-        for index, shape in zip(self.inputs, self.shapes, strict=True):
-            interpreter.resize_tensor_input(index, shape)
+        for detail, shape in zip(interpreter.get_input_details(), self.shapes, strict=True):
+            if tuple(detail["shape"]) != shape:
+                interpreter.resize_tensor_input(detail["index"], shape)
         interpreter.allocate_tensors()
 
     def call(self, *inputs):
@@ -51,7 +52,7 @@ def tuned_candidates(path, arrays, cores, batch):
     """Each way to use all cores that works for this model, by name."""
     one = Looped(path, arrays)([x[:1] for x in arrays])
     candidates = {}
-    for size in (1, batch):
+    for size in (1, batch) if all(x.shape[1:2] == (1,) for x in arrays) else (1,):
         makers = {
             f"{cores} threads": lambda size=size: Looped(path, arrays, threads=cores, batch=size),
             f"pool of {cores}": lambda size=size: Pooled(path, arrays, cores=cores, batch=size),

@@ -1,6 +1,7 @@
 """Measures one model. Times are in seconds a sample, from NumPy arrays to NumPy arrays."""
 
-import resource
+import contextlib
+import functools
 import time
 import timeit
 
@@ -10,48 +11,36 @@ import numpy as np
 from ai_edge_litert.interpreter import OpResolverType
 
 import tfl2jax
-from benchmarks import litert
-from tfl2jax.testing import parity, samples
-from tfl2jax.testing.oracle import Oracle
+from benchmarks import ceiling, litert
+from benchmarks.timing import peak_bytes, race
+from tfl2jax import testing
+from tfl2jax.model.batching import leads_with_batch
+from tfl2jax.testing import probes, samples
+from tfl2jax.testing.parity import as_tuple
 
-ROUNDS = 5
 MOST_BYTES = 2**28
+VMAP_BATCH = 32
+STEPS, STREAMS = 1000, 64
 
 
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def measure(path, seconds):
+def measure(path, seconds, arithmetic):
+    """`None` for a file that one of the two libraries does not run."""
     jax.jit(lambda x: x + 1)(np.zeros(4))  # JAX's own start-up is not the model's.
     before, start = peak_bytes(), time.perf_counter()
-    model = tfl2jax.load(path)
-    few = samples.seeded(model.inputs, 4)
-    one = [x[0] for x in few]
-    parity.as_tuple(model(*one))
-    measured = {"first_result": time.perf_counter() - start}
-    predicted = parity.as_tuple(model.predict(*few, progress=False))
-    measured["peak_bytes"] = max(peak_bytes() - before, 1)
-    measured["parity"] = has_parity(path, few, predicted)
-    return measured | throughput(path, model, few, seconds)
-
-
-def has_parity(path, inputs, predicted):
-    calls = list(zip(*inputs, strict=True))
-    with Oracle() as oracle:
-        expected, *others = (
-            oracle.run(path.read_bytes(), calls, runtime=runtime)
-            for runtime in ("reference", "optimized", "xnnpack")
-        )
-    return all(
-        parity.agrees(
-            predicted[place][call].reshape(wanted.shape),
-            wanted,
-            lambda call=call, place=place: [other[call][place] for other in others],
-        )
-        for call, outputs in enumerate(expected)
-        for place, wanted in enumerate(outputs)
-    )
+    try:
+        model = tfl2jax.load(path, arithmetic=arithmetic)
+        few = samples.seeded(model.inputs, 2)
+        as_tuple(model.step(model.init_state(), *(x[0] for x in few))[0])
+        measured = {"first_result": time.perf_counter() - start, "peak": peak_bytes() - before}
+        measured["parity"] = testing.compare(model).ok
+    except (tfl2jax.UnsupportedError, testing.OracleError):
+        return None
+    if model._plan.is_streaming:
+        return measured | streaming(path, model)
+    measured |= throughput(path, model, few, seconds)
+    speeds = ceiling.ceilings()
+    at_best = sum(count / speeds[kind] for kind, count in ceiling.operations(model).items())
+    return measured | {"at_ceiling": at_best, "kind": probes.kind_of(model), "ceilings": speeds}
 
 
 def throughput(path, model, few, seconds):
@@ -61,26 +50,44 @@ def throughput(path, model, few, seconds):
     count = min(seconds / each, MOST_BYTES / sum(x[0].nbytes for x in few))
     count = max(int(count) // (batch * cores), 1) * batch * cores
     arrays = samples.seeded(model.inputs, count, seed=1)
-    some = [x[: max(count // 8, 2)] for x in arrays]
-    reference = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF)
     tuned = litert.tuned_candidates(path, arrays, cores, batch)
+    under_vmap = jax.jit(jax.vmap(model))
+
+    def on_first(run, count):
+        return functools.partial(run, [x[:count] for x in arrays]), count
 
     def one_by_one(arrays):
         for inputs in zip(*arrays, strict=True):
-            parity.as_tuple(model(*inputs))
+            as_tuple(model(*inputs))
 
+    stacks = [np.resize(x, (VMAP_BATCH, *x.shape[1:])) for x in arrays]
+    calls = max(count // 4 // VMAP_BATCH, 1)
     contenders = {
-        "predict": (lambda arrays: model.predict(*arrays, progress=False), arrays),
-        "call": (one_by_one, some),
-        "stock": (stock, arrays),
-        "reference": (reference, [x[: max(count // 128, 1)] for x in arrays]),
-        **{name: (candidate, arrays) for name, candidate in tuned.items()},
+        "predict": on_first(lambda arrays: model.predict(*arrays, progress=False), count),
+        "call": on_first(one_by_one, max(count // 4, 2)),
+        "vmap": (lambda: [as_tuple(under_vmap(*stacks)) for _ in range(calls)], calls * VMAP_BATCH),
+        "stock": on_first(stock, count),
+        **{name: on_first(candidate, count) for name, candidate in tuned.items()},
     }
-    best = dict.fromkeys(contenders, np.inf)
-    for _ in range(ROUNDS):
-        for name, (run, data) in contenders.items():
-            start = time.perf_counter()
-            run(data)
-            best[name] = min(best[name], (time.perf_counter() - start) / len(data[0]))
+    if all(leads_with_batch(spec.shape) for spec in model.inputs):
+        contenders["batch"] = on_first(lambda xs: as_tuple(model(*(x[:, 0] for x in xs))), count)
+    with contextlib.suppress(RuntimeError):  # The reference kernels refuse a few files.
+        reference = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF)
+        reference([x[:1] for x in few])
+        contenders["reference"] = on_first(reference, max(count // 128, 1))
+    best = race(contenders)
     winner = min([*tuned, "stock"], key=best.get)
     return best | {"tuned": best[winner], "tuned_set_up": winner}
+
+
+def streaming(path, model):
+    steps, state = samples.seeded(model.inputs, STEPS), model.init_state()
+    streams = [np.broadcast_to(x, (STREAMS, *x.shape)).copy() for x in steps]
+    many = jax.jit(jax.vmap(lambda *inputs: model.scan(state, *inputs)[0]))
+    return race(
+        {
+            "scan": (lambda: as_tuple(model.scan(state, *steps)[0]), STEPS),
+            "streams": (lambda: as_tuple(many(*streams)), STEPS * STREAMS),
+            "stock": (functools.partial(litert.Looped(path, steps), steps), STEPS),
+        }
+    )

@@ -53,6 +53,7 @@ def test_each_resolver_on_a_resized_input(module):
         yield scores["shape"], interpreter.get_tensor(scores["index"])
 
 
+@pytest.mark.filterwarnings("ignore:.*preserve_all_tensors")
 @same_in_both
 def test_inner_tensors(module):
     interpreter = module.Interpreter(
