@@ -70,7 +70,6 @@ class Backend:
             return {}
         options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
         if shares_cores or self.threads == 1:
-            options["xla_cpu_multi_thread_eigen"] = False
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         return options
 

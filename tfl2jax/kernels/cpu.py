@@ -1,5 +1,6 @@
 """Strategies that steer round XLA:CPU's slow paths. docs/performance.md has the measurements."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, is_traced, namespace
-from tfl2jax.kernels import portable
-from tfl2jax.kernels.portable import Factor, Finish, Kernels, add_bias, fold_zero_point
+from tfl2jax.kernels import portable, windows
+from tfl2jax.kernels.portable import Factor, Finish, Kernels, add_bias, fold_zero_point, total
 from tfl2jax.kernels.windows import Window
 
 _DEEP_ENOUGH = 16
@@ -20,6 +21,9 @@ _FEWEST_INT8_OUTPUTS = 32
 
 _BYTES_PER_STEP = 4
 """An int8 product takes this many terms at a time, and is slow on what is left over."""
+
+_TINY_PRODUCT = 2**17
+"""Up to so many terms, plain int32 code is done before XLA's int8 library has started."""
 
 
 class Strategy(NamedTuple):
@@ -38,6 +42,41 @@ class CpuKernels(Kernels):
         """A computation that is fused into a pad, a slice or a loop's output loses its vectors."""
         return lax.optimization_barrier(x) if is_traced(x) else x
 
+    def dot(self, x: Array, w: Array) -> Array:
+        if x.dtype == np.int8 and self._is_tiny(x.size * w.shape[1]):
+            return super().dot(x.astype(np.int32), w.astype(np.int32))
+        return super().dot(x, w)
+
+    def _is_tiny(self, products: int) -> bool:
+        return self.sees_all_axes and isinstance(products, int) and products <= _TINY_PRODUCT
+
+    def padded(self, x: Factor, pads: windows.Pads) -> Array:
+        """Whatever computes `x` writes straight into the padded array, which saves a pass."""
+        values, amounts = x.values, [amount for pair in pads for amount in pair]
+        if not (is_traced(values) and _is_plain_image(values) and any(amounts)):
+            return super().padded(x, pads)
+        if values.shape[-1] >= _DEEP_ENOUGH and not is_traced(x.zero_point):
+            return self.materialize(windows.pad(values, pads, x.zero_point))
+        # XLA's pad tests every pixel, which short pixels cannot afford. The barrier keeps it from
+        # turning this update into one.
+        (top, bottom), (left, right) = np.maximum(pads, 0).tolist()
+        values = windows.pad(values, tuple(np.minimum(pads, 0).tolist()), x.zero_point)
+        batch, height, width, depth = values.shape
+        shape = batch, top + height + bottom, left + width + right, depth
+        row = lax.optimization_barrier(jnp.full(shape[2] * depth, x.zero_point, values.dtype))
+        blank = jnp.broadcast_to(row, (*shape[:2], len(row))).reshape(shape)
+        return self.materialize(lax.dynamic_update_slice(blank, values, np.int32([0, top, left, 0])))
+
+    def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
+        """Twice as many int16 products fit a vector, and two of them still fit int16."""
+        if w.is_float or w.is_offset or is_traced(w.values) or w.values.min() == -128:
+            return super()._weighted_sum(taps, w)
+        if not taps[0].dtype == w.values.dtype == np.int8:
+            return super()._weighted_sum(taps, w)
+        products = [tap.astype(np.int16) * row for tap, row in zip(taps, np.int16(w.values), strict=True)]
+        pairs = (total(products[at : at + 2]) for at in range(0, len(products), 2))
+        return total(pair.astype(np.int32) for pair in pairs)
+
     def depthwise(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
     ) -> Array:
@@ -55,6 +94,8 @@ class CpuKernels(Kernels):
         x, w = x.signed(), portable.outputs_last(w.signed())
         height, width = window.positions(x.values)
         fold, by_patches = self.strategy(window, shape[-1], outputs, width, x.is_float)
+        if self._is_tiny(shape[0] * height * width * w.values.size):
+            fold, by_patches = 1, window.dilations[1] == 1
         compute = self._by_patches if by_patches else self._by_sliding
         sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
         result = finish(add_bias(sums, fold_zero_point(x, w, bias)))
@@ -71,10 +112,10 @@ class CpuKernels(Kernels):
         if window.size == (1, 1):
             # Folding multiplies by zeros, which only pays where products are very cheap.
             is_small = depth <= 24 and outputs <= 48 and width % 2 == 0
-            return Strategy(2 if is_small and self.lanes >= 16 else 1, by_patches=True)
+            return Strategy(2 if is_small and self.lanes >= 16 and not is_float else 1, by_patches=True)
         by_patches = depth < _DEEP_ENOUGH
         if by_patches:
-            wanted, most = 3 * self.lanes, 4
+            wanted, most = (2 if is_float else 3) * self.lanes, 4
         else:
             wanted, most = 2 * self.lanes if is_float else _FEWEST_INT8_OUTPUTS, 8
         fold = 1
@@ -91,7 +132,7 @@ class CpuKernels(Kernels):
         if not x.is_float and window.size != (1, 1):
             run += -run % _BYTES_PER_STEP
         blocks = steps + (run - 1) // block
-        padded = self._padded(x, (rows, (left, blocks * stride - columns - left)))
+        padded = self.padded(x, (rows, (left, blocks * stride - columns - left)))
         padded = padded.reshape(*padded.shape[:2], blocks, block)
         pieces = [
             row[:, :, index : index + steps, : min(run - start, block)]
@@ -109,7 +150,7 @@ class CpuKernels(Kernels):
         needed = (-(-width // fold) - 1) * strides[1] + folded.spans[1]
         pads = rows, (left, needed - x.values.shape[2] - left)
         if x.is_offset:
-            values, pads = self._padded(x, pads), ((0, 0), (0, 0))
+            values, pads = self.padded(x, pads), ((0, 0), (0, 0))
         else:
             values = self.materialize(x.values)
         return portable.with_column_of_ones(lambda w: self.slide(values, w, folded, pads), w)
@@ -122,6 +163,8 @@ def _is_plain_image(x: Array) -> bool:
 
 def _fold_filter(w: Factor, fold: int, stride: int) -> Factor:
     """Sets `fold` copies of a filter side by side, each shifted one stride further."""
+    if fold == 1:
+        return w
     copies = [_extended(w, step * stride, (fold - 1 - step) * stride) for step in range(fold)]
     zero_point = np.tile(w.zero_point, fold) if np.ndim(w.zero_point) else w.zero_point
     return Factor(namespace(w.values).concatenate(copies, axis=-1), zero_point)
@@ -129,6 +172,8 @@ def _fold_filter(w: Factor, fold: int, stride: int) -> Factor:
 
 def _extended(w: Factor, before: int, after: int) -> Array:
     """A filter's values, with weights of zero on both ends of axis 1."""
+    if before == after == 0:
+        return w.values
     rows, _, *rest = w.values.shape
     zero = np.asarray(w.zero_point, w.values.dtype)
     front, back = (np.broadcast_to(zero, (rows, count, *rest)) for count in (before, after))

@@ -7,7 +7,7 @@ only ever meet in matrix products and elementwise code.
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +67,10 @@ def per_channel(vector: Any, sums: Array) -> Any:
     return namespace(vector).tile(vector, sums.shape[-1] // len(vector))
 
 
+def total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
 def add_bias(sums: Array, bias: Array | None) -> Array:
     return sums if bias is None else sums + per_channel(bias, sums)
 
@@ -91,6 +95,8 @@ class Kernels:
     fast_math: bool = False
     """Lets the platform choose the precision of float products, which on a GPU is TF32."""
     in_float16: bool = False
+    sees_all_axes: bool = False
+    """Whether no `vmap` will add one, so that what looks small is small."""
 
     def dot(self, x: Array, w: Array) -> Array:
         """`[..., K]` times `[K, N]`."""
@@ -133,7 +139,7 @@ class Kernels:
             sums = self.slide(x.values, w.values, window, window.pads(x.values), groups)
             return finish(add_bias(sums, bias))
         positions = window.positions(x.values)
-        patches = window.patches(self._padded(x, window.pads(x.values)), positions)
+        patches = window.patches(self.padded(x, window.pads(x.values)), positions)
         flat = Factor(w.values.reshape(-1, outputs), w.zero_point)
         if groups == 1:
             sums = self._product(patches, flat)
@@ -148,15 +154,17 @@ class Kernels:
         outputs, cells = w.values.shape[-1], math.prod(window.size)
         positions, bias = window.positions(x.values), fold_zero_point(x, w, bias)
         x = Factor(jnp.repeat(x.values, outputs // x.values.shape[-1], axis=-1), x.zero_point)
-        padded = self._padded(x, window.pads(x.values))
-        rows = w.widened().reshape(cells, outputs)
+        padded = self.padded(x, window.pads(x.values))
+        w = Factor(w.values.reshape(cells, outputs), w.zero_point)
         if cells > MOST_TAPS:
+            rows = w.widened()
             patches = window.patches(padded, positions).astype(rows.dtype)
             products = patches.reshape(*patches.shape[:-1], cells, outputs) * rows
             return finish(add_bias(products.sum(axis=-2, dtype=rows.dtype), bias))
-        taps = window.taps(padded, positions)
-        products = (tap.astype(rows.dtype) * row for tap, row in zip(taps, rows, strict=True))
-        return finish(add_bias(functools.reduce(operator.add, products), bias))
+        return finish(add_bias(self._weighted_sum(list(window.taps(padded, positions)), w), bias))
+
+    def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
+        return total(tap.astype(row.dtype) * row for tap, row in zip(taps, w.widened(), strict=True))
 
     def convolve_transposed(
         self,
@@ -201,12 +209,12 @@ class Kernels:
             size, strides = (1, *window.size, 1), (1, *window.strides, 1)
             cells, pads = x.astype(identity.dtype), ((0, 0), *pads, (0, 0))
             return lax.reduce_window(cells, identity, combine, size, strides, pads)
-        x = self._padded(Factor(x, identity), pads).astype(identity.dtype)
+        x = self.padded(Factor(x, identity), pads).astype(identity.dtype)
         for axis, count in enumerate(positions):
             x = functools.reduce(combine, window.along(x, axis, count))
         return x
 
-    def _padded(self, x: Factor, pads: windows.Pads) -> Array:
+    def padded(self, x: Factor, pads: windows.Pads) -> Array:
         stored = self.materialize(x.values)
         padded = windows.pad(stored, pads, x.zero_point)
         return stored if padded is stored else self.materialize(padded)

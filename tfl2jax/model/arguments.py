@@ -1,5 +1,6 @@
 """Matches a call's arguments to a model's inputs, and checks their types."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,25 @@ def inputs_of_call(plan: Plan, positional: Sequence[Any], named: Mapping[str, An
             Static(x) if plan.is_static[place] and x is not None and not is_traced(x) else x
         )
     return inputs
+
+
+def kinds_of(values: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that decides how concrete arrays are passed, if that is what they are."""
+    kinds: list[Any] = []
+    for x in values:
+        if type(x) is np.ndarray:
+            kinds += x.shape, x.dtype
+        elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+            kinds += x.shape, x.dtype, x.sharding
+        else:
+            return None
+    return tuple(kinds)
+
+
+def need_no_checks(plan: Plan, positional: Sequence[Any], inputs: Sequence[Input]) -> bool:
+    """Whether arguments of these kinds go to the program as they are, whatever their values."""
+    is_unchanged = len(positional) == len(inputs) and all(map(operator.is_, positional, inputs))
+    return is_unchanged and kinds_of(positional) is not None and not any(plan.is_real_edge)
 
 
 def convert(plan: Plan, place: int, value: Any, *, check_range: bool = True) -> Array:

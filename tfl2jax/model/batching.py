@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import jax
 
 from tfl2jax.arrays import Array
-from tfl2jax.errors import InputError, ValueNeededError
+from tfl2jax.errors import Error, InputError, ValueNeededError
 from tfl2jax.evaluate import NodeError
 from tfl2jax.ir import Shape
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.static import Input, Static
+from tfl2jax.passes import independence
 
 
 def fits(shape: Sequence[int], declared: Shape) -> bool:
@@ -52,7 +53,6 @@ def is_mapped(plan: Plan, inputs: Sequence[Input]) -> bool:
 
 def _pins_batch(plan: Plan, inputs: Sequence[Input]) -> bool:
     """A converter may mark the batch as free, and still reshape to a constant that assumes 1."""
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), inputs)
 
     def misfits(inputs: Sequence[Input]) -> int:
         try:
@@ -64,7 +64,27 @@ def _pins_batch(plan: Plan, inputs: Sequence[Input]) -> bool:
         return sum(not fits(s, spec.shape) for s, spec in zip(shapes, plan.outputs, strict=True))
 
     as_given = misfits(inputs)
-    return as_given > 0 and misfits(one) < as_given
+    return as_given > 0 and misfits(first_of(inputs)) < as_given
+
+
+def may_be_split(plan: Plan, one: Sequence[Input]) -> bool:
+    """Whether a batch of samples like `one` gives what a call for each of them would."""
+    graph, count = plan.graph, 8191
+    if plan.stateful or not all(isinstance(x, jax.ShapeDtypeStruct) for x in one):
+        return False
+    many = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), one)
+    tensors = [*graph.inputs, *(index for node in graph.nodes for index in node.outputs)]
+    try:
+        shapes = [dict(zip(tensors, plan.shapes(tensors, x), strict=True)) for x in (one, many)]
+    except Error:
+        return False
+    is_declared = all(leads_with_batch(spec.shape) for spec in (*plan.inputs, *plan.outputs))
+    return is_declared and independence.are_independent(graph, shapes[0], shapes[1], count)
+
+
+def first_of(inputs: Sequence[Input]) -> list[Input]:
+    """The shapes and types of a batch of one."""
+    return list(jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), inputs))
 
 
 def sample_shape(plan: Plan, place: int, shape: Sequence[int]) -> tuple[int, ...]:

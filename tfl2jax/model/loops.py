@@ -14,13 +14,12 @@ from jax import lax
 from numpy.typing import NDArray
 
 from tfl2jax.arrays import Array
-from tfl2jax.model.programs import Trace, size_in_bytes
+from tfl2jax.model.programs import ALIGNMENT, Trace, size_in_bytes
 
 _TILE_BYTES = 2**19
 """The largest value of a tile should stay in a core's cache."""
 _CHUNK_BYTES = 2**22
 _CHUNK_WORK_BYTES = 2**34
-_ALIGNMENT = 64
 
 Body = Callable[[Sequence[Array], Any, Any], tuple[Any, Any]]
 """From the constants, a carry and one slice of the inputs to a carry and one slice of outputs."""
@@ -126,8 +125,8 @@ def _staged(samples: NDArray[Any], used: int, capacity: int) -> NDArray[Any]:
         return samples
     # XLA:CPU reads aligned memory in place, so the unused part is never touched.
     shape = capacity, *samples.shape[1:]
-    memory = np.empty(math.prod(shape) * samples.itemsize + _ALIGNMENT, np.uint8)
-    staged = np.ndarray(shape, samples.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    memory = np.empty(math.prod(shape) * samples.itemsize + ALIGNMENT, np.uint8)
+    staged = np.ndarray(shape, samples.dtype, memory, -memory.ctypes.data % ALIGNMENT)
     staged[: len(samples)], staged[len(samples) : used] = samples, samples[-1:] if used else 0
     return staged
 

@@ -27,6 +27,7 @@ from tfl2jax.model import (
 )
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import OutputNames, Plan, find_outputs
+from tfl2jax.model.programs import MOST_PROGRAMS
 from tfl2jax.model.runner import Runner
 from tfl2jax.model.specs import TensorSpec, TensorSpecs
 from tfl2jax.ops.variables import State
@@ -151,6 +152,11 @@ class Model:
         return Runner(self._plan, weights.checked(self._plan.blueprint, self._leaves))
 
     @functools.cached_property
+    def _shortcuts(self) -> dict[Any, Any]:
+        """The programs for kinds of arguments that have passed every check as they were."""
+        return {}
+
+    @functools.cached_property
     def _transformed(self) -> transformed.Transformed:
         runner = self._runner
         return transformed.jitted(
@@ -159,6 +165,8 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One output as an array, or several as a tuple that also answers to their names."""
+        if not named and (program := self._shortcuts.get(arguments.kinds_of(inputs))):
+            return self._plan.result(program(None, list(inputs)).results)
         self._refuse_streaming()
         return self._step(None, inputs, named)[0]
 
@@ -197,18 +205,23 @@ class Model:
     ) -> tuple[Any, State | None]:
         plan, runner = self._plan, self._runner
         inputs = arguments.inputs_of_call(plan, positional, named)
-        is_mapped = runner.is_mapped(inputs)
+        is_direct = runner.can_call_directly((state, inputs))
+        is_mapped = (runner.is_batch if is_direct else runner.is_mapped)(inputs)
         if is_mapped and state is not None:
             raise InputError(
                 "A step runs one stream. For several at once, use jax.vmap(model.step)."
             )
-        if not runner.can_call_directly((state, inputs)):
+        if not is_direct:
             inputs = inputs if is_mapped else list(map(transformed.known_if_small, inputs))
             results, state, _ = self._transformed("mapped" if is_mapped else "once", state, inputs)
         elif is_mapped:
             results = list(map(runner.to_device, prediction.mapped(runner, inputs)))
         else:
             results, state, _ = runner.call(state, inputs)
+            if state is None and arguments.need_no_checks(plan, positional, inputs):
+                if len(self._shortcuts) >= MOST_PROGRAMS:
+                    self._shortcuts.clear()
+                self._shortcuts[arguments.kinds_of(positional)] = runner.shortcut(inputs)
         return plan.result(results), state
 
     def predict(

@@ -85,9 +85,8 @@ def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[Arrays]:
     try:
         seen, devices = 0, itertools.cycle(runner.devices)
         for batch in batches:
-            in_flight.append(
-                [pool.submit(job, next(devices)) for job in _jobs(runner, batch, seen)]
-            )
+            jobs = _jobs(runner, batch, seen)
+            in_flight.append([pool.submit(job, next(devices)) for job in jobs])
             seen += count_of(batch)
             while in_flight and sum(map(len, in_flight)) - len(in_flight[0]) >= runner.workers:
                 yield oldest()

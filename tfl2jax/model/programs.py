@@ -15,12 +15,15 @@ from typing import Any
 import cachetools
 import jax
 import numpy as np
+from jax import lax
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
 
 MOST_PROGRAMS = 32
 """How many input shapes a model remembers."""
+ALIGNMENT = 64
+_LONGEST_BUNDLED = 2**13
 
 
 def put(value: Array, device: Any) -> Array:
@@ -79,10 +82,15 @@ class Trace:
         checked = functools.partial(function, faults=self.faults)
         closed, self.results = jax.make_jaxpr(checked, return_shape=True)(*arguments)
         self.jaxpr = closed.jaxpr
-        self.constants = [compiler.place(value, backend.device) for value in closed.consts]
+        arrays, self._places = _bundled(closed.consts)
+        self.constants = [compiler.place(value, backend.device) for value in arrays]
 
     def replay(self, constants: Sequence[Array], *arguments: Any) -> Any:
-        results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(arguments))
+        values = [
+            constants[place] if span is None else lax.slice_in_dim(constants[place], *span)
+            for place, span in self._places
+        ]
+        results = jax.core.eval_jaxpr(self.jaxpr, values, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.results), results)
 
     def compile(
@@ -104,6 +112,31 @@ class Trace:
         ]
 
 
+def _bundled(constants: Sequence[Array]) -> tuple[list[Array], list[tuple[int, Any]]]:
+    """Joins the vectors of each type, since every argument adds to the time of a call.
+
+    Returns the arrays, and for each constant which one holds it and, if it is a vector, where.
+    """
+    arrays: list[Array] = []
+    places: list[tuple[int, Any]] = []
+    bundles: dict[np.dtype[Any], tuple[int, bytearray]] = {}
+    for value in map(np.asarray, constants):
+        if value.ndim != 1 or value.dtype.kind not in "fi" or value.size > _LONGEST_BUNDLED:
+            places.append((len(arrays), None))
+            arrays.append(value)
+            continue
+        if value.dtype not in bundles:
+            bundles[value.dtype] = len(arrays), bytearray()
+            arrays.append(None)
+        place, content = bundles[value.dtype]
+        start = len(content) // value.itemsize
+        places.append((place, (start, start + value.size)))
+        content += value.tobytes() + bytes(-value.nbytes % ALIGNMENT)
+    for dtype, (place, content) in bundles.items():
+        arrays[place] = np.frombuffer(content, dtype)
+    return arrays, places
+
+
 def size_in_bytes(value: Any) -> int:
     return int(math.prod(value.shape) * value.dtype.itemsize)
 
@@ -114,10 +147,10 @@ class Single:
     def __init__(self, trace: Trace):
         self.faults, self._has_64_bits = trace.faults, trace.has_64_bits
         device = trace.backend.device
-        self._run = trace.compile(trace.replay, *trace.arguments, device=device, shares_cores=False)
+        self.bare = trace.compile(trace.replay, *trace.arguments, device=device, shares_cores=False)
 
     def __call__(self, *arguments: Any) -> Any:
         if not self._has_64_bits:
-            return self._run(*arguments)
+            return self.bare(*arguments)
         with jax.enable_x64(True):
-            return self._run(*arguments)
+            return self.bare(*arguments)

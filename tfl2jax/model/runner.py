@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import cachetools
@@ -62,6 +63,24 @@ class Runner:
     @_per_shapes
     def is_mapped(self, inputs: Sequence[Input]) -> bool:
         return batching.is_mapped(self.plan, inputs)
+
+    def is_batch(self, inputs: Sequence[Input]) -> bool:
+        """Whether a direct call can go the way of `predict`, which is faster and compiles less."""
+        leading = {() if x is None else x.shape[:1] for x in inputs}
+        is_stack = len(leading) == 1 and not leading & {(), (1,)}
+        is_free = is_stack and all(spec.shape[:1] == (None,) for spec in self.plan.inputs)
+        return (is_free and self._may_be_split(batching.first_of(inputs))) or self.is_mapped(inputs)
+
+    @_per_shapes
+    def _may_be_split(self, one: Sequence[Input]) -> bool:
+        return not batching.is_mapped(self.plan, one) and batching.may_be_split(self.plan, one)
+
+    def shortcut(self, inputs: Sequence[Input]) -> Callable[..., Evaluation] | None:
+        """The program of a call that has just run, if later ones like it need nothing but that."""
+        if self._cuts or self.plan.needs_64_bits:
+            return None
+        program = self._single(self._whole, None, inputs)
+        return None if program.faults else program.bare
 
     def can_call_directly(self, values: Any) -> bool:
         """Otherwise the caller's transformation, or the placement of their arrays, decides."""
@@ -137,7 +156,7 @@ class Runner:
     def loop(self, sample: Sequence[Input]) -> Loop | None:
         """`None` where shapes depend on data, so that the calls have to go one by one."""
         try:
-            return Loop(self._trace(self._whole, None, sample))
+            return Loop(self._trace(self._whole, None, sample, is_tiled=True))
         except ValueNeededError:
             return None
 
@@ -150,11 +169,10 @@ class Runner:
             return None
         return Stream(trace) if abstract(trace.results.state) == state else None
 
-    def _trace(self, segment: Segment, state: State | None, inputs: Sequence[Input]) -> Trace:
+    def _trace(self, segment: Segment, state: State | None, inputs: Sequence[Input], *, is_tiled: bool = False) -> Trace:
         plan, backend = self.plan, self.plan.settings.backend
-        evaluate = functools.partial(
-            plan.evaluate, self.leaves, backend.kernels_on(backend.platform), graph=segment.graph
-        )
+        kernels = replace(backend.kernels_on(backend.platform), sees_all_axes=not is_tiled)
+        evaluate = functools.partial(plan.evaluate, self.leaves, kernels, graph=segment.graph)
         return Trace(evaluate, (state, inputs), backend, plan.blueprint.compiler)
 
 
