@@ -17,7 +17,9 @@ def ceilings():
 
     def runner(operands, sums):
         x = jax.device_put(np.ones((_SIZE, _SIZE), operands))
-        return lambda: [product(x, x, preferred_element_type=sums).block_until_ready() for _ in "1234"]
+        return lambda: [
+            product(x, x, preferred_element_type=sums).block_until_ready() for _ in "1234"
+        ]
 
     runs = {"int8": runner(np.int8, np.int32), "float32": runner(np.float32, np.float32)}
     times = race({name: (run, 4) for name, run in runs.items()})
@@ -27,7 +29,9 @@ def ceilings():
 def operations(model):
     """The multiplications and additions in the first subgraph's layers, by the weights' type."""
     graph, totals = model._plan.graph, Counter()
-    shapes = {i: tensor.shape for i, tensor in enumerate(graph.tensors)} | model._plan.inferred_shapes
+    shapes = {
+        i: tensor.shape for i, tensor in enumerate(graph.tensors)
+    } | model._plan.inferred_shapes
 
     def size(index):
         return math.prod(n or 1 for n in shapes[index])

@@ -16,7 +16,7 @@ from tfl2jax.ir import Graph, Module, Node, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.ops import Rule
 from tfl2jax.ops.variables import State, variable_key
-from tfl2jax.passes import schedule
+from tfl2jax.passes import schedule, storage
 from tfl2jax.passes.state import stateful_nodes
 from tfl2jax.profiles import Profile
 
@@ -59,13 +59,15 @@ class Evaluator:
         given = {i: x for i, x in zip(graph.inputs, inputs, strict=True) if x is not None}
         keys = {i: variable_key(graph, i) for i, t in enumerate(graph.tensors) if t.is_variable}
         values.update({i: state.get(key) for i, key in keys.items()} | given)
+        stored = storage.worth_storing(graph)
         for node in graph.nodes:
             rule = self.profile.rule_for(graph, node)
             assert rule, "the support pass has seen this node"
             with jax.named_scope(f"{rule.op}_{node.index}"), _blaming(graph, node, values):
                 results = self._evaluate(rule, graph, node, values, state)
                 written = *node.outputs, *rule.with_role(node, "state")
-                values.update(zip(written, results, strict=True))
+                for index, x in zip(written, results, strict=True):
+                    values[index] = self.kernels.materialize(x) if index in stored else x
             if self.prints_results and any(map(is_traced, results)):
                 jax.debug.callback(functools.partial(print, graph.locate(node), sep="\n"), *results)
             state.update((keys[index], values[index]) for index in written if index in keys)

@@ -22,6 +22,9 @@ _FEWEST_INT8_OUTPUTS = 32
 _BYTES_PER_STEP = 4
 """An int8 product takes this many terms at a time, and is slow on what is left over."""
 
+_FEW_POSITIONS = 49
+"""On so small a picture, XLA's convolution reads the whole filter for a handful of pixels."""
+
 _TINY_PRODUCT = 2**17
 """Up to so many terms, plain int32 code is done before XLA's int8 library has started."""
 
@@ -43,8 +46,12 @@ class CpuKernels(Kernels):
         return lax.optimization_barrier(x) if is_traced(x) else x
 
     def dot(self, x: Array, w: Array) -> Array:
-        if x.dtype == np.int8 and self._is_tiny(x.size * w.shape[1]):
+        is_row = x.shape[:-1] == (1,)
+        if x.dtype == np.int8 and is_row and self._is_tiny(w.size):
             return super().dot(x.astype(np.int32), w.astype(np.int32))
+        if not is_traced(w) and eval(X.get("nt", "False")):
+            # Weights come from memory, and only whole rows of TFLite's layout are read in order.
+            return self._contract(lax.dot_general, x, w.T, (((x.ndim - 1,), (1,)), ((), ())))
         return super().dot(x, w)
 
     def _is_tiny(self, products: int) -> bool:
@@ -63,9 +70,11 @@ class CpuKernels(Kernels):
         values = windows.pad(values, tuple(np.minimum(pads, 0).tolist()), x.zero_point)
         batch, height, width, depth = values.shape
         shape = batch, top + height + bottom, left + width + right, depth
-        row = lax.optimization_barrier(jnp.full(shape[2] * depth, x.zero_point, values.dtype))
-        blank = jnp.broadcast_to(row, (*shape[:2], len(row))).reshape(shape)
-        return self.materialize(lax.dynamic_update_slice(blank, values, np.int32([0, top, left, 0])))
+        row = lax.optimization_barrier(jnp.full(shape[2:], x.zero_point, values.dtype))
+        blank = jnp.broadcast_to(row, shape)
+        return self.materialize(
+            lax.dynamic_update_slice(blank, values, np.int32([0, top, left, 0]))
+        )
 
     def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
         """Twice as many int16 products fit a vector, and two of them still fit int16."""
@@ -73,7 +82,9 @@ class CpuKernels(Kernels):
             return super()._weighted_sum(taps, w)
         if not taps[0].dtype == w.values.dtype == np.int8:
             return super()._weighted_sum(taps, w)
-        products = [tap.astype(np.int16) * row for tap, row in zip(taps, np.int16(w.values), strict=True)]
+        products = [
+            tap.astype(np.int16) * row for tap, row in zip(taps, np.int16(w.values), strict=True)
+        ]
         pairs = (total(products[at : at + 2]) for at in range(0, len(products), 2))
         return total(pair.astype(np.int32) for pair in pairs)
 
@@ -93,9 +104,7 @@ class CpuKernels(Kernels):
             return super().convolve(x, w, bias, window, finish)
         x, w = x.signed(), portable.outputs_last(w.signed())
         height, width = window.positions(x.values)
-        fold, by_patches = self.strategy(window, shape[-1], outputs, width, x.is_float)
-        if self._is_tiny(shape[0] * height * width * w.values.size):
-            fold, by_patches = 1, window.dilations[1] == 1
+        fold, by_patches = self.strategy(window, shape[-1], outputs, (height, width), x.is_float)
         compute = self._by_patches if by_patches else self._by_sliding
         sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
         result = finish(add_bias(sums, fold_zero_point(x, w, bias)))
@@ -105,15 +114,20 @@ class CpuKernels(Kernels):
         return self.materialize(result).reshape(unfolded)[:, :, :width]
 
     def strategy(
-        self, window: Window, depth: int, outputs: int, width: int, is_float: bool
+        self, window: Window, depth: int, outputs: int, positions: Sequence[int], is_float: bool
     ) -> Strategy:
+        height, width = positions
         if window.dilations[1] > 1:
             return Strategy(1, by_patches=False)
+        if height * width <= _FEW_POSITIONS:
+            return Strategy(1, by_patches=True)
         if window.size == (1, 1):
             # Folding multiplies by zeros, which only pays where products are very cheap.
-            is_small = depth <= 24 and outputs <= 48 and width % 2 == 0
-            return Strategy(2 if is_small and self.lanes >= 16 and not is_float else 1, by_patches=True)
-        by_patches = depth < _DEEP_ENOUGH
+            is_small = depth <= 24 and outputs <= self.lanes and width % 2 == 0 and not is_float
+            return Strategy(2 if is_small else 1, by_patches=True)
+        by_patches = depth < _DEEP_ENOUGH and not (
+            is_float and (outputs >= 64 or eval(X.get("sl", "False")))
+        )
         if by_patches:
             wanted, most = (2 if is_float else 3) * self.lanes, 4
         else:

@@ -164,7 +164,9 @@ class Kernels:
         return finish(add_bias(self._weighted_sum(list(window.taps(padded, positions)), w), bias))
 
     def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
-        return total(tap.astype(row.dtype) * row for tap, row in zip(taps, w.widened(), strict=True))
+        return total(
+            tap.astype(row.dtype) * row for tap, row in zip(taps, w.widened(), strict=True)
+        )
 
     def convolve_transposed(
         self,

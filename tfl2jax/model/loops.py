@@ -138,6 +138,6 @@ def _tiling(trace: Trace) -> tuple[int, int]:
     if trace.backend.platform != "cpu":
         capacity = max(min(2**26 // edges, 2**29 // max(sizes), 4096), 1)
         return max(capacity // 4, 1), max(capacity // 4, 1) * min(capacity, 4)
-    tile = 1 << max(min(_TILE_BYTES // max(sizes), 256).bit_length() - 1, 0)
+    tile = 1 << max(min(X.get("tb", _TILE_BYTES) // max(sizes), 256).bit_length() - 1, 0)
     capacity = min(_CHUNK_BYTES // edges, _CHUNK_WORK_BYTES // sum(sizes), 2**14)
     return tile, tile * max(capacity // tile, 1)

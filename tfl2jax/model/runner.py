@@ -169,7 +169,14 @@ class Runner:
             return None
         return Stream(trace) if abstract(trace.results.state) == state else None
 
-    def _trace(self, segment: Segment, state: State | None, inputs: Sequence[Input], *, is_tiled: bool = False) -> Trace:
+    def _trace(
+        self,
+        segment: Segment,
+        state: State | None,
+        inputs: Sequence[Input],
+        *,
+        is_tiled: bool = False,
+    ) -> Trace:
         plan, backend = self.plan, self.plan.settings.backend
         kernels = replace(backend.kernels_on(backend.platform), sees_all_axes=not is_tiled)
         evaluate = functools.partial(plan.evaluate, self.leaves, kernels, graph=segment.graph)

@@ -102,12 +102,15 @@ def resize_bilinear_unsigned(
     x = kernels.materialize(x)
     *columns, right = across.float_neighbours()
     *rows, lower = down.float_neighbours()
+    # Whole rows at a time, since few channels would leave the vectors empty.
+    (batch, height, _, depth), lower = x.shape, lower[..., 0]
     for column, by_column in zip(columns, (1 - right, right), strict=True):
-        widened = kernels.materialize(across.take(x, column))
+        widened = kernels.materialize(across.take(x, column).reshape(batch, height, -1))
         for row, by_row in zip(rows, (1 - lower, lower), strict=True):
             corner = down.take(widened, row).astype(np.float32)
-            total = total + unfused(unfused(corner * by_row) * by_column)
-    return (total + 0.5).astype(np.uint8)
+            total = total + unfused(unfused(corner * by_row) * by_column.repeat(depth))
+    resized = kernels.materialize((total + 0.5).astype(np.uint8))
+    return resized.reshape(batch, down.new_size, across.new_size, depth)
 
 
 @op("RESIZE_BILINEAR", "T, static int32 -> T", T="int8 int16", raw=True)

@@ -6,14 +6,17 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array
+from tfl2jax.kernels import Kernels
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
 from tfl2jax.quant.fixed_point import INT32_MAX, INT32_MIN, multiply, shift_right
 
 
 @op("SOFTMAX", "T -> T", T="float")
-def softmax(x: Array, *, beta: float) -> Array:
+def softmax(x: Array, *, beta: float, kernels: Kernels) -> Array:
+    x = kernels.materialize(x)
     weights = jnp.exp((x - lax.stop_gradient(x.max(axis=-1, keepdims=True))) * beta)
+    weights = kernels.materialize(weights) if X.get("sm") else weights
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
@@ -46,8 +49,9 @@ def _total(weights: Array) -> Array:
 
 
 @op("SOFTMAX", "q8 -> q")
-def softmax_8_bit(x: Quantized, *, beta: float, to: Output) -> Array:
-    weights, bits = tables.look_up(_logits(beta * x.scale)[1], below_top(x)), to.bits
+def softmax_8_bit(x: Quantized, *, beta: float, kernels: Kernels, to: Output) -> Array:
+    distances = kernels.materialize(below_top(x))
+    weights, bits = tables.look_up(_logits(beta * x.scale)[1], distances), to.bits
     share, shift = functions.reciprocal(_total(weights), integer_bits=12)
     steps = shift_right(multiply(share, weights), (shift + 31 - bits).clip(0, 31))
     # LiteRT aborts on a shift past 31 bits, where every probability is under half a step.

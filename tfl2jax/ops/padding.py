@@ -7,7 +7,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.errors import InputError
-from tfl2jax.kernels import Kernels
+from tfl2jax.kernels import Factor, Kernels
 from tfl2jax.ops.registry import moves
 from tfl2jax.quant import Encoding
 
@@ -33,7 +33,10 @@ def pad(
     fill = np.asarray(out.zero_point, x.dtype) if fill is None else fill.reshape(())
     if xp is np and x.ndim:
         return np.pad(x, _amounts(x, paddings), constant_values=fill)
-    return lax.pad(kernels.materialize(x), fill, [(a, b, 0) for a, b in _amounts(x, paddings)])
+    amounts = _amounts(x, paddings)
+    if x.ndim == 4 and amounts[0] == amounts[3] == [0, 0] and not is_symbolic(paddings):
+        return kernels.padded(Factor(x, fill), tuple((a, b) for a, b in amounts[1:3]))
+    return lax.pad(kernels.materialize(x), fill, [(a, b, 0) for a, b in amounts])
 
 
 @moves("MIRROR_PAD", "T, static index -> T", only={"mode": ["REFLECT", "SYMMETRIC"]})

@@ -1,0 +1,20 @@
+"""Finds the results that a compiler would compute several times over unless they are stored."""
+
+import math
+from collections import Counter
+
+from tfl2jax.ir import Graph
+
+
+def worth_storing(graph: Graph) -> set[int]:
+    """Those with several readers, and those that a reader spreads over a larger result.
+
+    Otherwise each layer of a residual network computes the whole chain of sums again. The sizes
+    are the file's, which are good enough for a hint.
+    """
+    sizes = [math.prod(tensor.shape) for tensor in graph.tensors]
+    readings = Counter[int]()
+    for node in graph.nodes:
+        largest = max((sizes[index] for index in node.outputs), default=0)
+        readings.update({i: 1 + (largest >= 8 * sizes[i]) for i in node.operands})
+    return {index for index, count in readings.items() if count > 1}
