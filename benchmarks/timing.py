@@ -1,8 +1,10 @@
 """Times contenders in turns, so that the machine's moods reach them all alike."""
 
 import math
+import multiprocessing
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 ROUNDS = 5
 
@@ -20,3 +22,21 @@ def race(contenders):
 
 def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def in_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def row(*cells, is_heading=False):
+    """Prints a line of a Markdown table."""
+
+    def text(cell):
+        if cell is None or isinstance(cell, str):
+            return cell or "-"
+        return f"{cell:,.0f}" if cell >= 100 else f"{cell:.1f}" if cell >= 10 else f"{cell:.2f}"
+
+    print("|", " | ".join(map(text, cells)), "|", flush=True)
+    if is_heading:
+        print("|---" * len(cells) + "|")

@@ -17,6 +17,10 @@ class UnsupportedError(Error):
     """The model is valid, but needs something that tfl2jax does not compute."""
 
 
+class LimitError(FormatError, UnsupportedError):
+    """The file asks for more than a stated limit, so it is either damaged or too large."""
+
+
 class ValueNeededError(UnsupportedError):
     """A shape depends on a value that is not known while tracing."""
 

@@ -3,15 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tfl2jax import folding
 from tfl2jax.arrays import Array, is_symbolic, is_traced
-from tfl2jax.errors import InputError, ValueNeededError
+from tfl2jax.errors import InputError, LimitError, UnsupportedError, ValueNeededError
 from tfl2jax.ir import Graph, Module, Node, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.ops import Rule
@@ -37,6 +38,7 @@ class Evaluator:
     faults: list[str] | None = None
     """Collects a message for each check of traced values. `None` leaves those checks out."""
     prints_results: bool = False
+    budget: folding.Budget = field(default_factory=folding.Budget)
 
     def graph(self, index: int) -> Graph:
         return self.module.graphs[index]
@@ -84,6 +86,12 @@ class Evaluator:
         is_known = not is_traced(*operands)
         require = functools.partial(self._require, graph.locate(node), state)
         services = {"call": self, "state": state, "require": require}
+        if (
+            is_known
+            and not is_symbolic(*operands)
+            and not self.budget.allows(rule, graph, node, values)
+        ):
+            values, is_known = values | folding.deferred(rule, node, values), False
         if is_known and not is_symbolic(*operands):
             # What is known stays known, because a later op may need it for a shape.
             with jax.ensure_compile_time_eval():
@@ -97,7 +105,9 @@ class Evaluator:
         if is_symbolic(*operands):
             dynamic = set(node.operands).difference(static)
             values = values | {index: _as_array(values[index], graph, index) for index in dynamic}
-        return rule.apply(graph, node, values, services | {"xp": jnp, "kernels": self.kernels})
+        results = rule.apply(graph, node, values, services | {"xp": jnp, "kernels": self.kernels})
+        folding.check_growth(operands, results)
+        return results
 
     def _require(self, where: str, state: State, holds: Array, fault: str) -> None:
         if not is_traced(holds):
@@ -137,9 +147,11 @@ def _blaming(graph: Graph, node: Node, values: Mapping[int, Array]) -> Iterator[
             )
         error.node = node
         raise
-    except NodeError:
+    except LimitError as error:
+        raise LimitError(f"In {graph.locate(node)}, {error}") from None
+    except (NodeError, UnsupportedError):
         raise
-    except (InputError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+    except Exception as error:  # JAX and NumPy refuse what does not fit in every way there is.
         operands = ", ".join(_describe(graph, index, values[index]) for index in node.operands)
         raise NodeError(f"{graph.locate(node)} cannot take {operands}: {error}") from error
 

@@ -55,3 +55,7 @@ CIRCLE = Dialect(
     "circle", load_schema("tflite.schema", "circle.schema", root="Model", identifier=b"CIR0"), 0
 )
 DIALECTS = {dialect.name: dialect for dialect in (TFLITE, CIRCLE)}
+
+
+def dialect_of(head: bytes) -> Dialect | None:
+    return next((d for d in DIALECTS.values() if d.schema.identifier == head[4:8]), None)

@@ -5,11 +5,13 @@ an absent field that is not a number is `None`.
 """
 
 import struct
+from collections.abc import Container
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
+from tfl2jax import limits
 from tfl2jax.errors import FormatError
 from tfl2jax.formats.schema import SCALARS, Field, Schema
 
@@ -26,8 +28,9 @@ _STRUCTS = {
 }
 
 
-def decode(data: bytes, schema: Schema) -> Table:
-    decoder = _Decoder(data, schema)
+def decode(data: bytes, schema: Schema, listed: Container[str] | None = None) -> Table:
+    """Given the kinds of table whose lists are wanted, other lists stay vectors of offsets."""
+    decoder = _Decoder(data, schema, schema.tables if listed is None else listed)
     return decoder.table(schema.root, decoder.follow(0))
 
 
@@ -50,8 +53,9 @@ def span(data: bytes, start: int, size: int) -> memoryview:
 class _Decoder:
     """The `flatbuffers` package checks no offsets when it reads, so this reads for itself."""
 
-    def __init__(self, data: bytes, schema: Schema):
+    def __init__(self, data: bytes, schema: Schema, listed: Container[str]):
         self.data = data
+        self.listed = listed
         self.schema = schema
         # Offsets may alias, so a small file could describe an exponentially large tree.
         self.budget = 4 * len(data) + 4096
@@ -114,9 +118,15 @@ class _Decoder:
 
     def vector(self, field: Field, position: int) -> Any:
         if field.scalar is not None:
-            return self.items(position, field.scalar)
-        offsets = self.items(position, SCALARS["u32"]).tolist()
-        return [self.table(field.type, position + 4 + 4 * i + at) for i, at in enumerate(offsets)]
+            numbers = self.items(position, field.scalar)
+            self.spend(0 if field.type == "u8" else numbers.size)  # Bytes stay views.
+            return numbers
+        offsets = self.items(position, SCALARS["u32"])
+        limits.check(offsets.size, limits.TENSORS, f"it lists {{}} {field.name}")
+        if field.type not in self.listed:
+            return offsets
+        starts = (position + 4 + 4 * i + at for i, at in enumerate(offsets.tolist()))
+        return [self.table(field.type, start) for start in starts]
 
 
 class _Encoder:

@@ -1,8 +1,5 @@
-"""What the TFLite metadata tools add to a model: an appended zip, and notes on its tensors."""
+"""The notes that the TFLite metadata tools add to a model's inputs and outputs."""
 
-import io
-import zipfile
-import zlib
 from collections.abc import Mapping
 
 from absl import logging
@@ -15,32 +12,6 @@ from tfl2jax.ir import Annotation, Module, Normalization, TensorId
 
 SCHEMA = load_schema("metadata.schema", root="ModelMetadata", identifier=b"M001")
 ENTRY = "TFLITE_METADATA"
-
-_MAX_ARCHIVE_BYTES = 2**30
-
-
-def read_archive(data: bytes) -> dict[str, bytes]:
-    """The files of a zip appended to the model. A model runs without them, so damage is logged."""
-    if not zipfile.is_zipfile(io.BytesIO(data)):
-        return {}
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MAX_ARCHIVE_BYTES:
-                raise FormatError("its appended files unpack to more than the limit of 1 GiB.")
-            return {name: archive.read(name) for name in archive.namelist()}
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
-        logging.warning("Leaving out the model's appended files, which are damaged: %r", error)
-        return {}
-
-
-def append_archive(data: bytes, files: Mapping[str, bytes]) -> bytes:
-    if not files:
-        return data
-    stream = io.BytesIO(data)
-    with zipfile.ZipFile(stream, "a") as archive:
-        for name, content in files.items():
-            archive.writestr(zipfile.ZipInfo(name), content)
-    return stream.getvalue()
 
 
 def read_annotations(module: Module) -> dict[TensorId, Annotation]:

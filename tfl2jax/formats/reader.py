@@ -1,5 +1,6 @@
 """A model file's bytes to the IR."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax import ir
+from tfl2jax import ir, limits
 from tfl2jax.errors import FormatError, UnsupportedError
-from tfl2jax.formats import buffers, circle, custom, flatbuffer, lookalikes, metadata
-from tfl2jax.formats.dialects import CIRCLE, DIALECTS, Dialect
+from tfl2jax.formats import archives, buffers, circle, custom, flatbuffer, lookalikes, metadata
+from tfl2jax.formats.dialects import CIRCLE, Dialect, dialect_of
 from tfl2jax.formats.flatbuffer import Table
 
 T = TypeVar("T")
@@ -19,13 +20,24 @@ T = TypeVar("T")
 
 def read(data: bytes, folder: Path | None = None) -> ir.Module:
     """Reads a model, whose weights become views of `data`. External ones lie in `folder`."""
-    dialects = (dialect for dialect in DIALECTS.values() if dialect.schema.identifier == data[4:8])
-    if (dialect := next(dialects, None)) is None:
-        raise FormatError(f"it is not a TFLite or Circle model. {lookalikes.describe(data)}")
+    if (dialect := dialect_of(data)) is None:
+        lookalikes.refuse(data)
+        return read(archives.only_model(data))
+    _check_counts(data, dialect)
     module = _Reader(data, folder, dialect).module()
     if dialect is CIRCLE:
         module = module.mapped(circle.with_plain_blocks).mapped(circle.unshuffled)
     return replace(module, annotations=metadata.read_annotations(module))
+
+
+def _check_counts(data: bytes, dialect: Dialect) -> None:
+    """From the lengths of the lists alone, since reading a million entries takes a while."""
+    root = flatbuffer.decode(data, dialect.schema, listed=())
+    limits.check(len(_numbers(root["subgraphs"])), limits.SUBGRAPHS, "it has {} subgraphs")
+    graphs = flatbuffer.decode(data, dialect.schema, listed=["SubGraph"])["subgraphs"] or ()
+    for field, limit in (("operators", limits.OPS), ("tensors", limits.TENSORS)):
+        count = sum(len(graph[field]) for graph in graphs if graph[field] is not None)
+        limits.check(count, limit, f"it has {{}} {field}")
 
 
 def _entry(entries: Sequence[T] | None, index: int, what: str) -> T:
@@ -59,7 +71,7 @@ class _Reader:
                 entry["name"] or "": self.buffer(entry["buffer"]).tobytes()
                 for entry in root["metadata"] or ()
             },
-            associated_files=metadata.read_archive(self.data),
+            associated_files=archives.appended_files(self.data),
         )
 
     def graph(self, table: Table, index: int) -> ir.Graph:
@@ -107,6 +119,7 @@ class _Reader:
 
     def tensor(self, table: Table) -> ir.Tensor:
         stored, signature = _numbers(table["shape"]), _numbers(table["shape_signature"])
+        limits.check(len(stored), limits.RANK, "it has a tensor of {} axes")
         if len(signature) != len(stored):
             signature = stored
         tensor = ir.Tensor(
@@ -151,8 +164,8 @@ class _Reader:
             raise UnsupportedError(f"its weights in {name!r} use the packing {entry['packing']!r}.")
         if self.folder is None:
             raise FormatError(f"its weights lie in {name!r}, so load it by path, not from bytes.")
-        path = (self.folder / (name or "").replace("\0", "")).resolve()
-        if not path.is_relative_to(self.folder.resolve()) or not path.is_file():
+        path = Path(os.path.realpath(self.folder / (name or "").replace("\0", "")))
+        if not path.is_relative_to(self.folder.resolve()) or not os.path.isfile(path):
             raise FormatError(f"it needs the weights file {name!r} inside its own folder.")
         if entry["offset"] + entry["length"] > path.stat().st_size:
             raise FormatError(f"its weights file {name!r} is truncated. Download it again.")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tfl2jax import ir
 from tfl2jax.errors import UnsupportedError
-from tfl2jax.formats import buffers, circle, flatbuffer, metadata
+from tfl2jax.formats import archives, buffers, circle, flatbuffer
 from tfl2jax.formats.dialects import DIALECTS, ONE_BYTE_PLACEHOLDER, Dialect
 from tfl2jax.formats.flatbuffer import Table
 
@@ -27,7 +27,7 @@ def write(module: ir.Module) -> bytes:
         data = flatbuffer.encode(root, dialect.schema)
     else:
         data = _with_buffers_behind(root, contents, dialect)
-    return metadata.append_archive(data, module.associated_files)
+    return archives.with_appended(data, module.associated_files)
 
 
 def _with_buffers_behind(root: Table, contents: list[NDArray[np.uint8]], dialect: Dialect) -> bytes:

@@ -1,5 +1,6 @@
-"""Strategies that steer round XLA:CPU's slow paths. docs/performance.md has the measurements."""
+"""Strategies that steer round XLA:CPU's slow paths. docs/architecture.md lists them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +26,12 @@ _BYTES_PER_STEP = 4
 _FEW_POSITIONS = 49
 """On so small a picture, XLA's convolution reads the whole filter for a handful of pixels."""
 
+_LARGE_MATRIX_BYTES = 2**22
+"""Such weights keep the file's own layout, since turning them round takes time and a copy."""
+
+_WIDE_WINDOW = 8
+"""The float patches of a wider one take longer to store than to multiply."""
+
 _TINY_PRODUCT = 2**17
 """Up to so many terms, plain int32 code is done before XLA's int8 library has started."""
 
@@ -46,16 +53,15 @@ class CpuKernels(Kernels):
         return lax.optimization_barrier(x) if is_traced(x) else x
 
     def dot(self, x: Array, w: Array) -> Array:
-        is_row = x.shape[:-1] == (1,)
-        if x.dtype == np.int8 and is_row and self._is_tiny(w.size):
+        rows = math.prod(x.shape[:-1])
+        is_tiny = (
+            self.sees_all_axes and rows == 1 and isinstance(w.size, int) and w.size <= _TINY_PRODUCT
+        )
+        if x.dtype == np.int8 and is_tiny:
             return super().dot(x.astype(np.int32), w.astype(np.int32))
-        if not is_traced(w) and eval(X.get("nt", "False")):
-            # Weights come from memory, and only whole rows of TFLite's layout are read in order.
+        if not is_traced(w) and w.nbytes >= _LARGE_MATRIX_BYTES:
             return self._contract(lax.dot_general, x, w.T, (((x.ndim - 1,), (1,)), ((), ())))
         return super().dot(x, w)
-
-    def _is_tiny(self, products: int) -> bool:
-        return self.sees_all_axes and isinstance(products, int) and products <= _TINY_PRODUCT
 
     def padded(self, x: Factor, pads: windows.Pads) -> Array:
         """Whatever computes `x` writes straight into the padded array, which saves a pass."""
@@ -73,7 +79,7 @@ class CpuKernels(Kernels):
         row = lax.optimization_barrier(jnp.full(shape[2:], x.zero_point, values.dtype))
         blank = jnp.broadcast_to(row, shape)
         return self.materialize(
-            lax.dynamic_update_slice(blank, values, np.int32([0, top, left, 0]))
+            lax.dynamic_update_slice(blank, values, list(np.int32([0, top, left, 0])))
         )
 
     def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
@@ -83,7 +89,8 @@ class CpuKernels(Kernels):
         if not taps[0].dtype == w.values.dtype == np.int8:
             return super()._weighted_sum(taps, w)
         products = [
-            tap.astype(np.int16) * row for tap, row in zip(taps, np.int16(w.values), strict=True)
+            tap.astype(np.int16) * row
+            for tap, row in zip(taps, w.values.astype(np.int16), strict=True)
         ]
         pairs = (total(products[at : at + 2]) for at in range(0, len(products), 2))
         return total(pair.astype(np.int32) for pair in pairs)
@@ -126,7 +133,7 @@ class CpuKernels(Kernels):
             is_small = depth <= 24 and outputs <= self.lanes and width % 2 == 0 and not is_float
             return Strategy(2 if is_small else 1, by_patches=True)
         by_patches = depth < _DEEP_ENOUGH and not (
-            is_float and (outputs >= 64 or eval(X.get("sl", "False")))
+            is_float and (outputs >= 64 or window.size[1] > _WIDE_WINDOW)
         )
         if by_patches:
             wanted, most = (2 if is_float else 3) * self.lanes, 4

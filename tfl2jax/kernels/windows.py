@@ -1,6 +1,7 @@
 """The geometry of a sliding window over `[batch, *spatial, channels]`."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tfl2jax import limits
 from tfl2jax.arrays import Array, namespace
 from tfl2jax.errors import InputError
 
@@ -48,6 +50,10 @@ class Window:
             jax.core.max_dim((count - 1) * stride + span - size, 0) if self.padding == "SAME" else 0
             for size, count, span, stride in axes
         ]
+        own, padded = x.shape[1:-1], map(operator.add, x.shape[1:-1], totals)
+        if isinstance(pixels := math.prod(padded), int):
+            limit = max(limits.PADDED_PIXELS, 16 * math.prod(own))
+            limits.check(pixels, limit, "its window pads its operand to {} pixels")
         return tuple((total // 2, total - total // 2) for total in totals)
 
     def along(self, padded: Array, axis: int, count: int) -> Iterator[Array]:

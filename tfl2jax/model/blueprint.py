@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax.errors import OptionError, suggestion
+from tfl2jax.errors import FormatError, OptionError, suggestion
 from tfl2jax.ir import Module, TensorId
 from tfl2jax.model.keys import tensor_keys
 from tfl2jax.model.programs import Compiler
@@ -87,7 +87,11 @@ def split(
     module = module.mapped(rewrites.with_signed_hybrid_weights)
     computed = module.mapped(lambda graph: with_functions(rewrites.rewrite(graph), custom_ops))
     if chosen in _REAL_FORMS:
-        computed = computed.mapped(_REAL_FORMS[chosen])
+        try:
+            with np.errstate(all="ignore"):
+                computed = computed.mapped(_REAL_FORMS[chosen])
+        except (ValueError, ArithmeticError) as error:
+            raise FormatError(f"its quantization does not fit its tensors: {error}") from error
     elif module.dialect == "circle":
         computed = computed.mapped(circle.with_float_islands)
     weights = params.find_params(computed)

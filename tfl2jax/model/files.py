@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tfl2jax import formats
 from tfl2jax.errors import FormatError, InputError, UnsupportedError
+from tfl2jax.formats import lookalikes
 from tfl2jax.ir import Module
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -22,8 +23,12 @@ def read_source(source: Source) -> tuple[str, Module]:
         path = Path(source).expanduser()
         name, folder = repr(str(path)), path.parent
         if path.is_dir():
-            raise FormatError(f"Cannot load {name}: it is a folder. Name the model file inside it.")
-        data = path.read_bytes()
+            raise FormatError(f"Cannot load {name}: it is a folder. Name a .tflite file in it.")
+        with path.open("rb", buffering=0) as file, blaming(name):
+            if file.seekable():  # A large file of another kind is not worth reading.
+                lookalikes.refuse(file.read(512))
+                file.seek(0)
+            data = file.readall()
     else:
         raise InputError(f"A model is a path or the file's bytes, not {type(source).__name__}.")
     with blaming(name):

@@ -9,6 +9,7 @@ from tfl2jax.model import blueprint, effects, files
 from tfl2jax.model.model import Model
 from tfl2jax.model.plan import OutputNames, Plan, Settings, find_outputs
 from tfl2jax.options import Options, backend_list
+from tfl2jax.passes import validate
 from tfl2jax.passes.custom import CustomOps
 
 
@@ -27,13 +28,15 @@ def load(
     """Loads a model file as a JAX function, which compiles on its first call.
 
     Args:
-        source: A path, or the file's bytes. The file may change or vanish afterwards.
+        source: A model or a zip bundle of one, as a path or as bytes. The file may change or
+            vanish afterwards.
         signature: The entry point; by default the first subgraph.
         outputs: Tensor keys or indices to return instead. Only what they need is run.
         float_io: Take and return real values, quantizing and dequantizing at the edges.
         arithmetic: Whose integers to reproduce: "reference" (LiteRT's reference kernels),
-            "xnnpack" (LiteRT as it comes, on x86-64) or "micro" (TFLite Micro). Or a differentiable
-            form: "float" (no rounding) or "fake_quant" (straight-through gradients).
+            "xnnpack" (LiteRT as it comes, on x86-64), "optimized" (the same without XNNPACK) or
+            "micro" (TFLite Micro). Or a differentiable form: "float" (no rounding) or
+            "fake_quant" (straight-through gradients).
         backends: A preference list or comma string, such as "GpuAcc,CpuAcc", of Arm NN's ids,
             JAX's platforms or devices. It overrides a list in `options`.
         options: An `Options`, or what `Options.parse` takes.
@@ -44,7 +47,10 @@ def load(
     parsed = Options.parse(options)
     effects.on_process(parsed)
     backend = choose(parsed.backends if backends is None else _listed(backends), parsed)
-    shared, weights = blueprint.split(*files.read_source(source), arithmetic, custom_ops or {})
+    name, module = files.read_source(source)
+    with files.blaming(name):
+        validate.check_storage(module)
+        shared, weights = blueprint.split(name, module, arithmetic, custom_ops or {})
     tensors = None if outputs is None else find_outputs(shared, signature, outputs)
     plan = Plan(
         shared,

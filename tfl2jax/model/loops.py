@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tfl2jax.arrays import Array
 from tfl2jax.model.programs import ALIGNMENT, Trace, size_in_bytes
 
-_TILE_BYTES = 2**19
+_TILE_BYTES = 2**20
 """The largest value of a tile should stay in a core's cache."""
 _CHUNK_BYTES = 2**22
 _CHUNK_WORK_BYTES = 2**34
@@ -138,6 +138,11 @@ def _tiling(trace: Trace) -> tuple[int, int]:
     if trace.backend.platform != "cpu":
         capacity = max(min(2**26 // edges, 2**29 // max(sizes), 4096), 1)
         return max(capacity // 4, 1), max(capacity // 4, 1) * min(capacity, 4)
-    tile = 1 << max(min(X.get("tb", _TILE_BYTES) // max(sizes), 256).bit_length() - 1, 0)
-    capacity = min(_CHUNK_BYTES // edges, _CHUNK_WORK_BYTES // sum(sizes), 2**14)
+    # XLA packs the weights anew for each tile, so heavy ones are worth overflowing the cache for.
+    weights = sum(map(size_in_bytes, trace.constants))
+    room = min(max(weights, _TILE_BYTES), 8 * _TILE_BYTES)
+    tile = 1 << max(min(room // max(sizes), 256).bit_length() - 1, 0)
+    # Each call faults its scratch memory in again, which several samples should share.
+    chunk = min(max(2 * max(sizes), _CHUNK_BYTES), 8 * _CHUNK_BYTES)
+    capacity = min(chunk // edges, _CHUNK_WORK_BYTES // sum(sizes), 2**14)
     return tile, tile * max(capacity // tile, 1)

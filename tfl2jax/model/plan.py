@@ -11,7 +11,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
-from tfl2jax.errors import InputError, UnsupportedError
+from tfl2jax.errors import FormatError, InputError, UnsupportedError
 from tfl2jax.evaluate import FAULT, Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
@@ -23,7 +23,17 @@ from tfl2jax.model.specs import TensorSpec, stored_spec
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
 from tfl2jax.options import Options
-from tfl2jax.passes import edges, inference, schedule, state, statics, support, validate, widths
+from tfl2jax.passes import (
+    calls,
+    edges,
+    inference,
+    schedule,
+    state,
+    statics,
+    support,
+    validate,
+    widths,
+)
 
 OutputNames = str | int | Iterable[str | int]
 
@@ -56,17 +66,20 @@ class Plan:
         if settings.outputs is not None:
             entry = replace(entry, outputs=settings.outputs)
         with blaming(blueprint.name):
+            self.initializers = state.initializers(module)
+            calls.check_nesting(module, (entry.index, *self.initializers))
             graph = schedule.schedule(module, entry, keep_all_state=settings.outputs is None)
             self.graph = edges.with_real_edges(graph) if settings.float_io else graph
             holders = state.stateful_nodes(module, graph)
-            self.initializers = state.initializers(module)
             self.module, used = schedule.with_subgraphs(module, graph, self.initializers)
             if not holders and any(support.problems(used, blueprint.profile)):
                 self.initializers = ()  # They only serve other entry points.
                 self.module, used = schedule.with_subgraphs(module, graph, ())
-            self._check(graph, used)
-        self.stateful = bool(holders)
-        self.is_streaming = not all(state.takes_whole_sequences(graph, node) for node in holders)
+            self._check(self.graph, used)
+            self.stateful = bool(holders)
+            self.is_streaming = not all(state.takes_whole_sequences(graph, n) for n in holders)
+            if not (graph.outputs or self.is_streaming):
+                raise FormatError("it has no outputs. Export it again, or name some in outputs=.")
         self.needs_64_bits = any(map(widths.needs_64_bits, [graph, *used]))
         static, inputs = (
             statics.static_tensors(self.graph),
@@ -97,7 +110,9 @@ class Plan:
     def _check(self, entry: Graph, subgraphs: Sequence[Graph]) -> None:
         graphs = [entry, *subgraphs]
         for graph in graphs:
-            validate.validate(self.blueprint.stored.graphs[graph.index], graph)
+            validate.check_tensors(self.blueprint.stored.graphs[graph.index], graph)
+            validate.check_nodes(graph)
+            calls.check_types(self.blueprint.computed, graph)
         if found := support.report(support.problems(graphs, self.blueprint.profile)):
             raise UnsupportedError(
                 f"it needs what tfl2jax does not compute:\n{found}\n"
@@ -106,6 +121,8 @@ class Plan:
         for index in (*entry.inputs, *entry.outputs):
             if feature := support.tensor_feature(tensor := entry.tensors[index]):
                 raise UnsupportedError(f"its tensor {tensor.name!r} {feature}.")
+            if tensor.type == "resource":
+                raise UnsupportedError(f"it takes or returns the variable handle {tensor.name!r}.")
 
     def _names(self, tensors: Sequence[int], aliases: Any) -> dict[str, int]:
         """Each key's and each signature name's position among some tensors."""
@@ -134,7 +151,7 @@ class Plan:
                 current[FAULT] = np.int32(0)
             # A caller's own jit will have narrowed a 64-bit input.
             values = [
-                x if x is None or isinstance(x, str) else x.astype(graph.tensors[i].dtype)
+                x if x is None else x.astype(graph.tensors[i].dtype)
                 for i, x in zip(graph.inputs, values, strict=True)
             ]
             results = self._evaluator(leaves, kernels, faults)(graph, values, current)

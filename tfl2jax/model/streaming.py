@@ -71,5 +71,5 @@ def scan(runner: Runner, state: State, steps: Batch) -> tuple[prediction.Arrays,
                 results = [np.asarray(x)[None] for x in results]
             parts.append(results)
             state, start, done = after or {}, start + count, done + count
-    outputs = prediction.concatenate(plan, parts)
+    outputs = prediction.concatenate(plan, parts) if plan.outputs else []
     return [np.asarray(narrowed(plan, *output)) for output in enumerate(outputs)], state

@@ -9,15 +9,12 @@ import jax
 import numpy as np
 from jax import lax
 
+from tfl2jax import limits
 from tfl2jax.arrays import Array, is_traced, varying_like
-from tfl2jax.errors import InputError, UnsupportedError, ValueNeededError
+from tfl2jax.errors import InputError, LimitError, ValueNeededError
 from tfl2jax.ir import Graph
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.variables import State
-
-MOST_ITERATIONS = 2**26
-"""A loop that runs longer is taken never to end."""
-MOST_UNROLLED = 2**14
 
 _ANY = "any|resource... -> any|resource..."
 
@@ -104,19 +101,18 @@ def while_loop(
     carried = varying_like(start, operands, state)
     count: Any = loop.count()
     if count is not None:
-        require(count < MOST_ITERATIONS, "a condition that never turns false")
+        require(count < limits.ITERATIONS, "a condition that never turns false")
     try:
         if count is None:
             count, (values, variables) = loop.until_false(carried)
         else:
-            values, variables = lax.scan(lambda c, _: (loop.alike(c), None), carried, length=count)[
-                0
-            ]
+            last, _ = lax.scan(lambda carry, _: (loop.alike(carry), None), carried, length=count)
+            values, variables = last
     except ValueNeededError:
         values, variables = loop.unrolled(start)
     state.update(variables)
     if is_traced(count):
-        require(count < MOST_ITERATIONS, "a condition that never turns false")
+        require(count < limits.ITERATIONS, "a condition that never turns false")
     return loop.inputs(values)
 
 
@@ -157,19 +153,21 @@ class _Loop:
 
     def until_false(self, start: Carry) -> tuple[Array, Carry]:
         return lax.while_loop(
-            lambda counted: (counted[0] < MOST_ITERATIONS) & self.goes_on(counted[1]),
+            lambda counted: (counted[0] < limits.ITERATIONS) & self.goes_on(counted[1]),
             lambda counted: (counted[0] + 1, self.alike(counted[1])),
             (np.int32(0), start),
         )
 
     def unrolled(self, carry: Carry) -> Carry:
-        for _ in range(MOST_UNROLLED):
+        for _ in range(limits.UNROLLED_ITERATIONS):
             if is_traced(goes_on := self.goes_on(carry)):
                 raise ValueNeededError("the number of iterations decides the shapes")
             if not goes_on:
                 return carry
             carry = self.step(carry)
-        raise UnsupportedError(f"A loop whose shapes change may run at most {MOST_UNROLLED} times.")
+        raise LimitError(
+            f"its shapes change, so it may loop at most {limits.UNROLLED_ITERATIONS:,} times."
+        )
 
     def count(self) -> int | None:
         """The number of iterations, if the part of the loop that decides it is known."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tfl2jax import limits
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Kernels
@@ -69,6 +70,9 @@ def axes_of(x: Array, size: Array, *options: bool) -> Iterator[Axis]:
     height, width = size.ravel().tolist()
     if x.ndim != 4 or any(isinstance(n, int) and n < 1 for n in (height, width, *x.shape[1:3])):
         raise InputError(f"it needs an image, and a positive size: {[height, width]}")
+    # The tables of positions come first, and are larger than a picture of one row.
+    for shape in ((height, width), (16, height), (16, width)):
+        limits.check_result(shape, np.dtype(np.float32))
     yield Axis(2, x.shape[2], width, *options)
     yield Axis(1, x.shape[1], height, *options)
 

@@ -16,7 +16,6 @@ from tfl2jax.quant.fixed_point import INT32_MAX, INT32_MIN, multiply, shift_righ
 def softmax(x: Array, *, beta: float, kernels: Kernels) -> Array:
     x = kernels.materialize(x)
     weights = jnp.exp((x - lax.stop_gradient(x.max(axis=-1, keepdims=True))) * beta)
-    weights = kernels.materialize(weights) if X.get("sm") else weights
     return weights / weights.sum(axis=-1, keepdims=True)
 
 

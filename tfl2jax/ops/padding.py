@@ -41,7 +41,11 @@ def pad(
 
 @moves("MIRROR_PAD", "T, static index -> T", only={"mode": ["REFLECT", "SYMMETRIC"]})
 def mirror_pad(x: Array, paddings: Array, *, mode: str, kernels: Kernels, xp: Namespace) -> Array:
-    return xp.pad(kernels.materialize(x), _amounts(x, paddings), mode.lower())
+    amounts = _amounts(x, paddings)
+    for size, pair in zip(x.shape, amounts, strict=True):
+        if all(isinstance(n, int) for n in (size, *pair)) and max(pair) > size:
+            raise InputError(f"it cannot mirror {max(pair)} values of an axis of {size}")
+    return xp.pad(kernels.materialize(x), amounts, mode.lower())
 
 
 @moves("STABLEHLO_PAD", "T, T -> T", symbolic=False)

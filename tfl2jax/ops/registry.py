@@ -16,6 +16,7 @@ of these it names:
 
 import functools
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from tfl2jax import limits
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError, printable
 from tfl2jax.ir import Graph, Node, Tensor
@@ -205,4 +207,5 @@ def _window(options: Mapping[str, Any]) -> Window:
     dilations = tuple(options.get(f"dilation_{axis}_factor", 1) for axis in axes)
     if min(size + strides + dilations) < 1:
         raise InputError("its window's size, strides and dilations must be positive")
+    limits.check(math.prod(strides), limits.STRIDES, "its strides multiply to {}")
     return Window(size, strides, dilations, options["padding"])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tfl2jax import limits
 from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.errors import InputError
 from tfl2jax.ops.registry import moves, op
@@ -51,8 +52,9 @@ def count_up(start: Array, limit: Array, delta: Array, *, out: Encoding) -> Arra
         return jnp.arange(start.item(), limit.item(), delta.item(), out.dtype)
     if delta == 0 or np.sign(limit - start) == -np.sign(delta):
         raise InputError(f"steps of {delta} do not lead from {start} to {limit}")
+    limits.check_result([count := int(np.ceil(abs((limit - start) / delta)).item())], out.dtype)
     # Floats are added up one by one, so their rounding errors grow.
-    steps = np.full(int(np.ceil(abs((limit - start) / delta)).item()), delta, out.dtype)
+    steps = np.full(count, delta, out.dtype)
     steps[:1] = start
     return steps.cumsum(dtype=out.dtype)
 

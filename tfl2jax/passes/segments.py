@@ -30,7 +30,8 @@ def with_cut(graph: Graph, cuts: Cuts, node: Node) -> Cuts:
 
 def split(graph: Graph, cuts: Cuts) -> list[Segment]:
     runs: list[list[Node]] = []
-    for node in graph.nodes:
+    handles = [node for node in graph.nodes if node.op == "VAR_HANDLE"]
+    for node in (node for node in graph.nodes if node.op != "VAR_HANDLE"):
         if not runs or node in cuts or cuts.get(runs[-1][-1]):
             runs.append([])
         runs[-1].append(node)
@@ -38,10 +39,10 @@ def split(graph: Graph, cuts: Cuts) -> list[Segment]:
     for nodes in reversed(runs):
         written = {index for node in nodes for index in node.outputs}
         read = {index for node in nodes for index in node.operands} - written
+        read.difference_update(*(node.outputs for node in handles))  # No program can return one.
         inputs = tuple(i for i in sorted(read) if i in graph.inputs or not _is_given(graph, i))
-        part = replace(
-            graph, nodes=tuple(nodes), inputs=inputs, outputs=tuple(sorted(written & live))
-        )
+        outputs = tuple(sorted(written & live))
+        part = replace(graph, nodes=(*handles, *nodes), inputs=inputs, outputs=outputs)
         steering = nodes[0].operands if nodes[0] in cuts and list(nodes[0].subgraphs) else ()
         wants = frozenset(static_tensors(part, steering))
         segments.append(Segment(part, cuts.get(nodes[0], False), wants))

@@ -1,34 +1,81 @@
-"""Refuses tensors whose description makes no sense."""
+"""Refuses tensors and nodes whose description makes no sense, or asks for too much."""
 
 import math
 
 import numpy as np
 
+from tfl2jax import limits
 from tfl2jax.errors import FormatError
-from tfl2jax.ir import Graph, Tensor, code_range
+from tfl2jax.ir import Graph, Module, Tensor, code_range
+from tfl2jax.ops import rules_for
+from tfl2jax.quant import sparse
 
 
-def validate(stored: Graph, graph: Graph) -> None:
+def check_storage(module: Module) -> None:
+    """Checks what will be unpacked or allocated, whichever outputs are asked for."""
+    tensors = [tensor for _, tensor in module.tensors()]
+    size = sum(
+        limits.size_in_bytes(t.shape, t.dtype) for t in tensors if t.sparsity or t.is_variable
+    )
+    limits.check(size, limits.UNSTORED_BYTES, "its sparse tensors and variables take {} bytes")
+    for graph in module.graphs:
+        for tensor in graph.tensors:
+            if not tensor.unknown_feature:
+                _refuse(tensor, _structure_fault(graph, tensor))
+
+
+def check_tensors(stored: Graph, graph: Graph) -> None:
     """Checks, as the file stores them, the tensors that a scheduled graph uses."""
-    used = {index for node in graph.nodes for index in (*node.operands, *node.outputs)}
+    used = {i for n in graph.nodes for i in (*n.operands, *n.outputs, *n.intermediates)}
     for index in sorted({*used, *graph.inputs, *graph.outputs} & set(range(len(stored.tensors)))):
         tensor = stored.tensors[index]
         # Kernels never read the scale of a bias or an index, so converters leave anything there.
-        fault = quantization_fault(tensor) if tensor.dtype.itemsize <= 2 else None
-        if fault := fault or _structure_fault(stored, tensor):
-            raise FormatError(f"tensor {tensor.name!r} has {fault}. Export the model again.")
+        _refuse(tensor, quantization_fault(tensor) if tensor.dtype.itemsize <= 2 else None)
+        if not tensor.is_constant:
+            size = limits.size_in_bytes(tensor.shape, tensor.dtype)
+            limits.check(size, limits.TENSOR_BYTES, f"tensor {index} declares {{}} bytes")
+
+
+def check_nodes(graph: Graph) -> None:
+    written = {i for i, tensor in enumerate(graph.tensors) if tensor.is_constant} | {*graph.inputs}
+    for node in graph.nodes:
+        rules = () if node.op.startswith("CUSTOM") else rules_for(node)
+        if rules and not any(rule.fits_count(node) for rule in rules):
+            raise FormatError(
+                f"{graph.locate(node)} cannot have {len(list(node.operands))} operands and "
+                f"{len(node.outputs)} outputs. Export the model again."
+            )
+        for index in node.outputs:
+            if index in written:
+                _refuse(
+                    graph.tensors[index], f"a value already when {graph.locate(node)} writes it"
+                )
+            written.add(index)
+
+
+def _refuse(tensor: Tensor, fault: str | None) -> None:
+    if fault:
+        raise FormatError(f"tensor {tensor.name!r} has {fault}. Export the model again.")
 
 
 def _structure_fault(graph: Graph, tensor: Tensor) -> str | None:
-    if (tensor.sparsity or tensor.block_quantization) and not tensor.is_constant:
+    if tensor.type == "resource" and (tensor.is_variable or tensor.is_constant):
+        return "a value, although it is a handle"
+    if (tensor.sparsity or tensor.block_quantization) and tensor.data is None:
         return "sparse or blockwise storage, but no data"
+    if tensor.sparsity and tensor.data is not None:
+        try:
+            if len(sparse.positions(tensor)) != tensor.data.size:
+                return "more or fewer sparse values than indices"
+        except (ValueError, LookupError, TypeError) as error:
+            return f"a sparse structure that is unsound: {error}"
     if blocks := tensor.block_quantization:
         length = blocks.block_shape[-1] if blocks.block_shape else blocks.block_size
+        if length < 1 or not tensor.shape or tensor.shape[-1] % length:
+            return f"blocks of {length}, which do not divide its rows"
         for index in {blocks.scales, blocks.zero_points} - {None}:
             entries = graph.tensors[index or 0]
-            if not entries.is_constant or math.prod(entries.shape) * length != math.prod(
-                tensor.shape
-            ):
+            if entries.data is None or entries.data.size * length != math.prod(tensor.shape):
                 return f"blocks of {length}, which {entries.name!r} does not match"
     return None
 

@@ -23,7 +23,8 @@ XNNPACK = Profile("xnnpack")
 
 def _ratio(x: Tensor | Quantized | Encoding, out: Tensor | Encoding) -> Any:
     a, b = (np.float32((Encoding.of(t) if isinstance(t, Tensor) else t).scale) for t in (x, out))
-    return a / b
+    with np.errstate(all="ignore"):
+        return a / b
 
 
 def _keeps_type(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:

@@ -36,7 +36,10 @@ def positions(tensor: Tensor) -> NDArray[Any]:
 
 
 def densify(values: Array, tensor: Tensor) -> Array:
-    xp, stored = namespace(values), positions(tensor)
-    source = np.full(math.prod(tensor.shape), len(stored), np.int32)
-    source[stored] = np.arange(len(stored))
-    return xp.append(values, xp.zeros(1, values.dtype))[source].reshape(tensor.shape)
+    xp = namespace(values)
+    dense = xp.zeros(math.prod(tensor.shape), values.dtype)
+    if xp is np:
+        dense[positions(tensor)] = values
+    else:
+        dense = dense.at[positions(tensor).astype(np.int32)].set(values)
+    return dense.reshape(tensor.shape)

@@ -23,6 +23,7 @@ def seeded(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> list[NDArr
         )
         if spec.dtype.kind not in "iub":
             low, high = spec.real_range or (-1, 1)
+            low, high = max(low, -1e30), min(high, 1e30)
             return (generator.random(shape, np.float32) * (high - low) + low).astype(spec.dtype)
         # A wide integer without a scale is most often an index or a count, so it stays small.
         is_code = spec.dtype.kind != "b" and (spec.quantization or spec.dtype.itemsize == 1)

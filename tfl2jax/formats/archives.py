@@ -1,0 +1,73 @@
+"""Zip archives: a bundle that holds a model, and the files that are appended to one."""
+
+import contextlib
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+
+from absl import logging
+
+from tfl2jax import limits
+from tfl2jax.errors import FormatError, LimitError, listing
+from tfl2jax.formats import lookalikes
+from tfl2jax.formats.dialects import dialect_of
+
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError, RuntimeError, ValueError
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = archive.infolist()
+            size, limit = sum(m.file_size for m in members), limits.UNSTORED_BYTES + 4 * len(data)
+            limits.check(size, limit, "its zip archive unpacks to {} bytes")
+            # Python unpacks the other methods whole, whatever size the archive has promised.
+            if {m.compress_type for m in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+                raise FormatError("its zip archive uses a method other than deflate. Unpack it.")
+            yield archive
+    except _DAMAGE as error:
+        raise FormatError(
+            f"its zip archive is truncated, corrupt or encrypted: {str(error)!r}"
+        ) from None
+
+
+def only_model(bundle: bytes) -> bytes:
+    """The model inside a bundle, such as one of MediaPipe's `.task` files."""
+    with _opened(bundle) as archive:
+        names = archive.namelist()
+        models = [name for name in names if dialect_of(archive.open(name).read(8))]
+        # A bundle within the bundle holds further models.
+        choices = models + [name for name in names if name.endswith(".task")]
+        if len(choices) == len(models) == 1:
+            return archive.read(models[0])
+    if not choices:
+        raise FormatError(f"it is not a TFLite or Circle model. {lookalikes.describe_zip(names)}")
+    raise FormatError(
+        f"it is a bundle of {listing(names, 32)}. Choose a model with "
+        f"tfl2jax.load(zipfile.ZipFile(path).read({choices[0]!r}))."
+    )
+
+
+def appended_files(data: bytes) -> dict[str, bytes]:
+    """A model runs without them, so damage is only logged."""
+    try:
+        with _opened(data) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+    except LimitError:
+        raise
+    except FormatError as error:
+        if b"PK\x05\x06" in data[-22:]:
+            logging.warning("Leaving out the model's appended files, because %s", error)
+        return {}
+
+
+def with_appended(data: bytes, files: Mapping[str, bytes]) -> bytes:
+    if not files:
+        return data
+    stream = io.BytesIO(data)
+    with zipfile.ZipFile(stream, "a") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return stream.getvalue()
