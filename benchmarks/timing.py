@@ -2,9 +2,10 @@
 
 import math
 import multiprocessing
-import resource
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 ROUNDS = 5
 
@@ -21,7 +22,8 @@ def race(contenders):
 
 
 def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    """Linux's figure, since `getrusage` starts a child process at its parent's peak."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def in_fresh_process(function, *arguments):

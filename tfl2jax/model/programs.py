@@ -19,6 +19,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
+from tfl2jax.model import sections
 
 MOST_PROGRAMS = 32
 """How many input shapes a model remembers."""
@@ -90,7 +91,7 @@ class Trace:
             constants[place] if span is None else lax.slice_in_dim(constants[place], *span)
             for place, span in self._places
         ]
-        results = jax.core.eval_jaxpr(self.jaxpr, values, *jax.tree.leaves(arguments))
+        results = sections.replay(self.jaxpr, values, jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.results), results)
 
     def compile(
