@@ -4,50 +4,32 @@ Every model is measured in a fresh process, with the contenders taking turns in 
 """
 
 import json
-import multiprocessing
-import statistics
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from absl import app, flags
 
+from benchmarks import report
 from benchmarks.measure import measure
+from benchmarks.timing import in_fresh_process
 
-_JSON = flags.DEFINE_string("json", None, "Also write the measurements to this file.")
+_JSON = flags.DEFINE_string("json", None, "Keep the measurements here, and skip those that are.")
+_PLOT = flags.DEFINE_string("plot", None, "Also draw the ratios, in this file.")
 _SECONDS = flags.DEFINE_float("seconds", 0.25, "About how long each timed run should take.")
-
-COLUMNS = {
-    "µs a sample": lambda m: m["predict"] * 1e6,
-    "vs stock": lambda m: m["stock"] / m["predict"],
-    "vs tuned": lambda m: m["tuned"] / m["predict"],
-    "vs reference": lambda m: m["reference"] / m["predict"],
-    "one call, µs": lambda m: m["call"] * 1e6,
-    "one call vs stock": lambda m: m["stock"] / m["call"],
-    "first result, s": lambda m: m["first_result"],
-    "peak MB": lambda m: m["peak_bytes"] / 1e6,
-}
-
-
-def row(*cells):
-    def text(cell):
-        return cell if isinstance(cell, str) else f"{cell:,.0f}" if cell >= 100 else f"{cell:.3g}"
-
-    print("|", " | ".join(map(text, cells)), "|", flush=True)
+_ARITHMETIC = flags.DEFINE_string("arithmetic", "reference", "As for tfl2jax.load.")
 
 
 def main(argv):
-    row("Model", "parity", *COLUMNS)
-    row(*["---"] * (2 + len(COLUMNS)))
-    measured = {}
+    store = _JSON.value and Path(_JSON.value)
+    measured = json.loads(store.read_text()) if store and store.exists() else {}
     for path in map(Path, argv[1:]):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            m = measured[path.stem] = process.submit(measure, path, _SECONDS.value).result()
-        row(path.stem, "ok" if m["parity"] else "FAILS", *(value(m) for value in COLUMNS.values()))
-    means = (statistics.geometric_mean(map(value, measured.values())) for value in COLUMNS.values())
-    row("geometric mean", "", *means)
-    if _JSON.value:
-        Path(_JSON.value).write_text(json.dumps(measured, indent=1))
-    return not all(m["parity"] for m in measured.values())
+        if path.stem not in measured:
+            measured[path.stem] = in_fresh_process(measure, path, _SECONDS.value, _ARITHMETIC.value)
+        if store:
+            store.write_text(json.dumps(measured, indent=1))
+    report.print_tables(measured)
+    if _PLOT.value:
+        report.plot(measured, _PLOT.value)
+    return not all(m["parity"] for m in measured.values() if m)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,11 @@ class Backend:
         """With `shares_cores`, each core runs a copy of the program, which should stay on it."""
         if self.platform != "cpu":
             return {}
-        options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+        options: dict[str, Any] = {
+            "xla_cpu_prefer_vector_width": 512,
+            # The default would unpack all the weights of a model before it uses any.
+            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        }
         if shares_cores or self.threads == 1:
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         return options

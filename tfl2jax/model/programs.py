@@ -83,7 +83,9 @@ class Trace:
         checked = functools.partial(function, faults=self.faults)
         closed, self.results = jax.make_jaxpr(checked, return_shape=True)(*arguments)
         self.jaxpr = closed.jaxpr
-        arrays, self._places = _bundled(closed.consts)
+        # A slice of a bundle may be one more kernel to compile, of which a long program has enough.
+        longest = 0 if sections.is_long(self.jaxpr) else _LONGEST_BUNDLED
+        arrays, self._places = _bundled(closed.consts, longest)
         self.constants = [compiler.place(value, backend.device) for value in arrays]
 
     def replay(self, constants: Sequence[Array], *arguments: Any) -> Any:
@@ -113,7 +115,7 @@ class Trace:
         ]
 
 
-def _bundled(constants: Sequence[Array]) -> tuple[list[Array], list[tuple[int, Any]]]:
+def _bundled(constants: Sequence[Array], longest: int) -> tuple[list[Array], list[tuple[int, Any]]]:
     """Joins the vectors of each type, since every argument adds to the time of a call.
 
     Returns the arrays, and for each constant which one holds it and, if it is a vector, where.
@@ -122,7 +124,7 @@ def _bundled(constants: Sequence[Array]) -> tuple[list[Array], list[tuple[int, A
     places: list[tuple[int, Any]] = []
     bundles: dict[np.dtype[Any], tuple[int, bytearray]] = {}
     for value in map(np.asarray, constants):
-        if value.ndim != 1 or value.dtype.kind not in "fi" or value.size > _LONGEST_BUNDLED:
+        if value.ndim != 1 or value.dtype.kind not in "fi" or not 0 < value.size <= longest:
             places.append((len(arrays), None))
             arrays.append(value)
             continue

@@ -1,4 +1,4 @@
-"""Replays a long trace in sections. XLA:CPU orders one long run of kernels in cubic time."""
+"""Replays a long trace in sections, since XLA:CPU is slow to order one long run of kernels."""
 
 import functools
 import itertools
@@ -19,8 +19,12 @@ _LENGTH = 512
 """Both count equations."""
 
 
+def is_long(jaxpr: Jaxpr) -> bool:
+    return len(jaxpr.eqns) > _MOST_UNDIVIDED
+
+
 def replay(jaxpr: Jaxpr, constants: Sequence[Array], arguments: Sequence[Array]) -> list[Array]:
-    if len(jaxpr.eqns) <= _MOST_UNDIVIDED:
+    if not is_long(jaxpr):
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
     for section in _sections(jaxpr):

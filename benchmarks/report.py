@@ -1,0 +1,90 @@
+"""Measurements as Markdown tables and a plot. A ratio over 1 means that tfl2jax is faster."""
+
+import contextlib
+import statistics
+
+from benchmarks.timing import row
+
+WHOLE = {
+    "µs a sample": lambda m: m["predict"] * 1e6,
+    "vs stock": lambda m: m["stock"] / m["predict"],
+    "vs tuned": lambda m: m["tuned"] / m["predict"],
+    "vs reference": lambda m: m["reference"] / m["predict"],
+    "% of ceiling": lambda m: 100 * m["at_ceiling"] / m["predict"],
+    "batch vs predict": lambda m: m["predict"] / m["batch"],
+    "vmap vs predict": lambda m: m["predict"] / m["vmap"],
+    "one call vs stock": lambda m: m["stock"] / m["call"],
+    "first result, s": lambda m: m["first_result"],
+}
+STREAMING = {
+    "µs a step": lambda m: m["scan"] * 1e6,
+    "scan vs stock": lambda m: m["stock"] / m["scan"],
+    "64 streams vs stock": lambda m: m["stock"] / m["streams"],
+}
+SUMMARY = [
+    ("`predict` against tuned LiteRT", "vs tuned", 1, None),
+    ("`predict` against stock LiteRT", "vs stock", 2, None),
+    (
+        "`predict` against the reference kernels, integer models",
+        "vs reference",
+        75,
+        lambda m: m["kind"] == "integer",
+    ),
+    ("`model(batch)` against `predict`", "batch vs predict", 1 / 1.2, None),
+    ("`jit(vmap(model))`, batch 32, against `predict`", "vmap vs predict", 0.5, None),
+    (
+        "One call against stock, models over 0.2 ms",
+        "one call vs stock",
+        1,
+        lambda m: m["stock"] > 2e-4,
+    ),
+    ("`scan` against stock", "scan vs stock", 1, None),
+    ("64 streams under `vmap` against stock", "64 streams vs stock", 4, None),
+]
+
+
+def values(measured, column, applies=None):
+    """By model, for those that have the figure."""
+    found = {}
+    for name, m in measured.items():
+        with contextlib.suppress(KeyError):
+            if m and (not applies or applies(m)):
+                found[name] = (WHOLE | STREAMING)[column](m)
+    return found
+
+
+def print_tables(measured):
+    row("Speed ratio", "Goal", "Geometric mean", "Lowest", "Models at the goal", is_heading=True)
+    for title, column, goal, applies in SUMMARY:
+        if ratios := list(values(measured, column, applies).values()):
+            reached = f"{sum(ratio >= goal for ratio in ratios)} of {len(ratios)}"
+            row(title, goal, statistics.geometric_mean(ratios), min(ratios), reached)
+    for columns in (WHOLE, STREAMING):
+        table = [values(measured, column) for column in columns]
+        print()
+        row("Model", *columns, is_heading=True)
+        for name in table[0]:
+            title = name + " (FAILS PARITY)" * (not measured[name]["parity"])
+            row(title, *(column.get(name) for column in table))
+    print("\nNot run by both:", ", ".join(name for name, m in measured.items() if not m) or "none")
+    for kind in ("int8", "float32"):
+        if speeds := [m["ceilings"][kind] for m in measured.values() if m and "ceilings" in m]:
+            print(f"Ceiling for {kind}: {statistics.median(speeds) / 1e9:,.0f} GOP/s")
+
+
+def plot(measured, path):
+    from matplotlib import pyplot
+
+    stock, tuned = values(measured, "vs stock"), values(measured, "vs tuned")
+    names = sorted(stock, key=stock.get)
+    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.19 * len(names)), layout="constrained")
+    for label, ratios, marker in (("stock LiteRT", stock, "o"), ("tuned LiteRT", tuned, "x")):
+        axes.plot([ratios[name] for name in names], names, marker, label=f"against {label}")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="Throughput of predict, as a ratio", ylim=(-1, len(names)))
+    axes.tick_params(axis="y", labelsize=8)
+    axes.grid(alpha=0.25)
+    axes.legend(loc="lower right")
+    figure.savefig(path)

@@ -1,0 +1,99 @@
+"""Threads, memory, and the short cuts that keep time and programs few."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from building import Net, dense_net, file_of, quantized_net
+from checking import assert_equal, compilations
+
+import tfl2jax
+from tfl2jax.model import programs, sections
+from tfl2jax.testing import samples
+
+
+def test_calls_from_several_threads_at_once():
+    file = file_of(quantized_net())
+    model, (images,) = tfl2jax.load(file), samples.seeded(tfl2jax.load(file).inputs, 48)
+    expected = tfl2jax.load(file).predict(images)
+    ways = [model, jax.jit(model), model.predict, lambda x: model(np.tile(x, (3, 1, 1, 1)))[:1]]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda i: ways[i % 4](images[i]), range(len(images))))
+    assert_equal(np.concatenate(results), expected)
+
+
+def test_a_dropped_model_leaves_nothing_behind():
+    model, x = tfl2jax.load(file_of(dense_net(np.ones((37, 41)), np.ones(37)))), np.ones((1, 41))
+    for run in (model, model, model.predict, jax.jit(model)):
+        run(x)
+    blueprint = weakref.ref(model._plan.blueprint)
+    del model, run
+    gc.collect()
+    assert blueprint() is None
+    assert not [x for x in jax.live_arrays() if x.size == 37 * 41]
+
+
+def test_many_input_sizes_keep_a_bounded_number_of_programs():
+    net = Net()
+    model = tfl2jax.load(file_of(net.returning(net.add("NEG", net.input("float32", (1, None))))))
+    for size in range(1, 2 * programs.MOST_PROGRAMS):
+        assert_equal(model(x := np.ones((1, size), np.float32)), -x)
+    assert len(model._plan.blueprint.compiler._executables) == programs.MOST_PROGRAMS
+
+
+def test_a_repeated_call_is_still_checked():
+    net = Net()
+    picked = net.add("GATHER", net.constant([4, 5], "float32"), net.input("int32", (1,)))
+    model = tfl2jax.load(file_of(net.returning(picked)))
+    assert [model(np.int32([i])).item() for i in (0, 1, 0)] == [4, 5, 4]
+    with pytest.raises(tfl2jax.InputError, match="out of range"):
+        model(np.int32([2]))
+
+
+def test_a_free_batch_of_independent_samples_needs_one_program():
+    model = tfl2jax.load(file_of(quantized_net(batch=None)))
+    images = samples.seeded(model.inputs, 9)[0][:, 0]
+    expected = np.concatenate([model(x[None]) for x in images])
+    assert_equal(model(images), expected)
+    with compilations() as compiled:
+        for count in (2, 5, 7):
+            assert_equal(model(images[:count]), expected[:count])
+    assert not compiled
+
+
+@pytest.mark.parametrize("op", ["MEAN", "REVERSE_V2", "CUMSUM"])
+def test_a_free_batch_whose_samples_mix_is_not_split(op):
+    net = Net()
+    x = net.input("float32", (None, 2))
+    mixed = net.add(op, x, net.constant([0], "int32"), shape=(None, 2))
+    model = tfl2jax.load(file_of(net.returning(net.add("SUB", x, mixed, shape=(None, 2)))))
+    data = np.float32([[1, 2], [3, 4], [8, 9]])
+    by_op = {"MEAN": data.mean(0), "REVERSE_V2": data[::-1], "CUMSUM": data.cumsum(0)}
+    assert_equal(model(data), data - by_op[op])
+
+
+def test_a_program_in_sections_gives_the_same_results(monkeypatch):
+    file = file_of(quantized_net())
+    whole = tfl2jax.load(file, outputs=["features", "scores"], float_io=True)
+    (images,) = samples.seeded(whole.inputs, 3)
+    expected = whole(images[0]), whole.predict(images)
+    monkeypatch.setattr(sections, "_MOST_UNDIVIDED", 0)
+    monkeypatch.setattr(sections, "_LENGTH", 8)
+    cut = tfl2jax.load(file, outputs=["features", "scores"], float_io=True)
+    assert_equal(cut(images[0]), expected[0])
+    assert_equal(cut.predict(images), expected[1])
+
+
+def test_a_variable_on_both_sides_of_a_shape_that_depends_on_data():
+    net = Net()
+    net.node("VAR_HANDLE", [], [handle := net.tensor("resource")], options={"shared_name": "n"})
+    old = net.add("READ_VARIABLE", handle, type="int32")
+    found = net.add("WHERE", net.input("bool", (3,)), type="int32")
+    total = net.add("ADD", old, net.add("SUM", found, net.constant([0, 1], "int32")))
+    net.node("ASSIGN_VARIABLE", [handle, total], [])
+    model = tfl2jax.load(file_of(net.returning(total)))
+    totals, _ = model.scan(model.init_state(), np.array([[0, 1, 1], [0, 0, 1]], bool))
+    assert totals.tolist() == [3, 5]
