@@ -24,7 +24,7 @@ def bindings():
 
 
 def test_circles_own_numbers_match_its_generated_bindings():
-    theirs = pytest.importorskip("circle_schema.circle")
+    theirs = pytest.importorskip("circle_schema.v0_10.circle")
     for name in (
         "BuiltinOperator",
         "TensorType",

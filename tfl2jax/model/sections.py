@@ -26,7 +26,9 @@ def is_long(jaxpr: Jaxpr) -> bool:
 def replay(jaxpr: Jaxpr, constants: Sequence[Array], arguments: Sequence[Array]) -> list[Array]:
     if not is_long(jaxpr):
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+    values: dict[Any, Array] = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True)
+    )
     for section in _sections(jaxpr):
         operands = [values[variable] for variable in section.invars]
         run = functools.partial(jax.core.eval_jaxpr, section, (), *operands)
@@ -47,7 +49,8 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
 
 def _sections(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     """They end where few bytes are in use, since those have to be stored."""
-    equations, count = jaxpr.eqns, len(jaxpr.eqns)
+    equations: list[Any] = jaxpr.eqns
+    count = len(equations)
     last_read = {x: place for place, e in enumerate(equations) for x in _variables(e.invars)}
     last_read.update(dict.fromkeys(_variables(jaxpr.outvars), count))
     changes = np.zeros(count + 1)

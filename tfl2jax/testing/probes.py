@@ -44,6 +44,11 @@ def exposed(module: Module, entry: int, tensors: Sequence[int]) -> Module:
     return replace(_with_graph(module, graph), signatures=tuple(signatures))
 
 
+def entered_at(module: Module, index: int) -> Module:
+    """This subgraph takes the place of the first."""
+    return replace(_with_graph(module, replace(module.graphs[index], index=0)), signatures=())
+
+
 def isolated(module: Module, entry: int, tensors: Sequence[int]) -> Module:
     """These tensors are further inputs, and the outputs are what their nodes make of those."""
     graph = module.graphs[entry]

@@ -52,11 +52,11 @@ class Row:
     """The largest difference: in steps for a quantized tensor, and else absolute."""
     snr: float
     """In decibels."""
-    saturation: float | None
+    saturation: float | None = None
     """The share of a quantized tensor's values that lie at either end of its range."""
-    ok_alone: bool | None
-    error_alone: float | None
-    snr_alone: float | None
+    ok_alone: bool | None = None
+    error_alone: float | None = None
+    snr_alone: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
