@@ -39,10 +39,11 @@ def test_any_count_in_any_batches(model, count, batch_size):
     assert np.array_equal(result, DATA[:count] ** 2)
 
 
-def test_one_program_serves_every_count(model, caplog):
+def test_two_programs_serve_every_count(model, caplog):
     model.predict(DATA[:1])
+    model.predict(DATA[:600])
     with jax.log_compiles():
-        for count in (2, 31, 700):
+        for count in (2, 31, 65, 333, 700):
             model.predict(DATA[:count])
     assert not caplog.records
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpy.typing import NDArray
 
 from tfl2jax.arrays import Array
 from tfl2jax.model.programs import ALIGNMENT, Trace, size_in_bytes
@@ -20,6 +19,7 @@ _TILE_BYTES = 2**20
 """The largest value of a tile should stay in a core's cache."""
 _CHUNK_BYTES = 2**22
 _CHUNK_WORK_BYTES = 2**34
+_SCRATCH = threading.local()
 
 Body = Callable[[Sequence[Array], Any, Any], tuple[Any, Any]]
 """From the constants, a carry and one slice of the inputs to a carry and one slice of outputs."""
@@ -56,19 +56,18 @@ class _Chunked:
         def program(device: Any) -> Any:
             return trace.compile(loop, *arguments, device=device, shares_cores=shares_cores)
 
-        self._program = program
-        program(trace.backend.device)
+        self.program = program
 
     def __call__(self, device: Any, count: int, carry: Any, inputs: Any) -> Any:
-        return self._program(device)(np.int32(count), carry, inputs)
+        return jax.block_until_ready(self.program(device)(np.int32(count), carry, inputs))
 
 
 class Loop:
     """Up to `capacity` independent calls, `tile` at a time."""
 
-    def __init__(self, trace: Trace):
-        self.faults = trace.faults
-        self.tile, self.capacity = tile, capacity = _tiling(trace)
+    def __init__(self, trace: Trace, tiling: tuple[int, int] | None = None):
+        self._trace, self.faults = trace, trace.faults
+        self.tile, self.capacity = tile, capacity = tiling or _tiling(trace)
 
         def tiled(tree: Any) -> Any:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct((tile, *x.shape), x.dtype), tree)
@@ -84,14 +83,22 @@ class Loop:
         edges = tiled(trace.arguments[1]), tiled(trace.results)
         self._run = _Chunked(trace, body, capacity // tile, None, *edges, shares_cores=True)
 
+    def for_batches_of(self, count: int) -> "Loop":
+        """Batches that would leave a large tile mostly empty get a second, smaller program."""
+        loop = self._small if self.tile >= 16 and count <= self.tile else self
+        loop._run.program(self._trace.backend.device)
+        return loop
+
+    @functools.cached_property
+    def _small(self) -> "Loop":
+        return Loop(self._trace, (self.tile // 8, self.tile // 8 * 8))
+
     def __call__(self, device: Any, count: int, inputs: Any) -> Any:
         """Takes and returns NumPy arrays that hold `count` samples."""
         tiles, lead = -(-count // self.tile), (self.capacity // self.tile, self.tile)
-
-        def staged(x: NDArray[Any]) -> NDArray[Any]:
-            return _staged(x, tiles * self.tile, self.capacity).reshape(*lead, *x.shape[1:])
-
-        _, results = self._run(device, tiles, None, jax.tree.map(staged, inputs))
+        staged = _staged(inputs, tiles * self.tile, self.capacity)
+        staged = jax.tree.map(lambda x: x.reshape(*lead, *x.shape[1:]), staged)
+        _, results = self._run(device, tiles, None, staged)
         return jax.tree.map(
             lambda x: np.asarray(x).reshape(self.capacity, *x.shape[2:])[:count], results
         )
@@ -114,21 +121,29 @@ class Stream:
         self._run = _Chunked(trace, body, self.capacity, state, inputs, outputs, shares_cores=False)
 
     def __call__(self, count: int, state: Any, inputs: Any) -> Any:
-        staged = jax.tree.map(lambda x: _staged(x, count, self.capacity), inputs)
+        staged = _staged(inputs, count, self.capacity)
         state, results = self._run(self._device, count, state, staged)
         return jax.tree.map(lambda x: np.asarray(x)[:count], results)._replace(state=state)
 
 
-def _staged(samples: NDArray[Any], used: int, capacity: int) -> NDArray[Any]:
-    """An array of `capacity` samples, in which the last real one repeats up to `used`."""
-    if len(samples) == capacity:
-        return samples
-    # XLA:CPU reads aligned memory in place, so the unused part is never touched.
-    shape = capacity, *samples.shape[1:]
-    memory = np.empty(math.prod(shape) * samples.itemsize + ALIGNMENT, np.uint8)
-    staged = np.ndarray(shape, samples.dtype, memory, -memory.ctypes.data % ALIGNMENT)
-    staged[: len(samples)], staged[len(samples) : used] = samples, samples[-1:] if used else 0
-    return staged
+def _staged(inputs: Any, used: int, capacity: int) -> Any:
+    """Arrays of `capacity` samples, in which the last real one repeats up to `used`.
+
+    They lie in memory that this thread uses again, so the call must end before the next begins.
+    """
+    arrays, structure = jax.tree.flatten(inputs)
+    for place, samples in enumerate(arrays):
+        if len(samples) == capacity:
+            continue
+        shape = capacity, *samples.shape[1:]
+        size = math.prod(shape) * samples.itemsize + ALIGNMENT
+        if (memory := vars(_SCRATCH).get(str(place))) is None or len(memory) < size:
+            memory = vars(_SCRATCH)[str(place)] = np.empty(size, np.uint8)
+        # XLA:CPU reads aligned memory in place, so the unused part is never touched.
+        staged = np.ndarray(shape, samples.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+        staged[: len(samples)], staged[len(samples) : used] = samples, samples[-1:] if used else 0
+        arrays[place] = staged
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _tiling(trace: Trace) -> tuple[int, int]:

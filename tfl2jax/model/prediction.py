@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from numbers import Integral
 from typing import Any
 
@@ -75,25 +75,31 @@ def of_no_samples(runner: Runner, positional: Sequence[Any], named: Mapping[str,
 
 def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[Arrays]:
     """The outputs for each batch, in order."""
-    pool = ThreadPoolExecutor(runner.workers, thread_name_prefix="tfl2jax")
+    pool = _pool(runner.workers)
     in_flight: deque[list[Future[Arrays]]] = deque()
 
     def oldest() -> Arrays:
-        outputs = concatenate(runner.plan, [job.result() for job in in_flight.popleft()])
+        outputs = concatenate(runner.plan, [job.result() for job in in_flight[0]])
+        in_flight.popleft()
         return [np.asarray(narrowed(runner.plan, *output)) for output in enumerate(outputs)]
 
     try:
-        seen, devices = 0, itertools.cycle(runner.devices)
+        seen, largest, devices = 0, 0, itertools.cycle(runner.devices)
         for batch in batches:
-            jobs = _jobs(runner, batch, seen)
-            in_flight.append([pool.submit(job, next(devices)) for job in jobs])
+            shares = _jobs(runner, batch, seen, largest := max(largest, count_of(batch)))
+            in_flight.append([pool.submit(job, next(devices)) for job in shares])
             seen += count_of(batch)
             while in_flight and sum(map(len, in_flight)) - len(in_flight[0]) >= runner.workers:
                 yield oldest()
         while in_flight:
             yield oldest()
     finally:
-        pool.shutdown(cancel_futures=True)
+        wait([job for jobs in in_flight for job in jobs if not job.cancel()])
+
+
+@functools.cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, thread_name_prefix="tfl2jax")
 
 
 def with_progress(
@@ -136,12 +142,15 @@ def first_sample(plan: Plan, batch: Batch) -> list[Input]:
     ]
 
 
-def _jobs(runner: Runner, batch: Batch, first: int) -> Iterator[Callable[[Any], Arrays]]:
+def _jobs(
+    runner: Runner, batch: Batch, first: int, largest: int
+) -> Iterator[Callable[[Any], Arrays]]:
     """Cuts a batch into equal shares that each fit one call of a program."""
     for stretch in with_equal_statics(runner.plan, batch):
         sample, count = first_sample(runner.plan, stretch), count_of(stretch)
         size = 1
         if loop := runner.loop(sample):
+            loop = loop.for_batches_of(largest)
             tiles_each = -(-count // (loop.tile * runner.workers))
             size = min(max(tiles_each, 1) * loop.tile, loop.capacity)
         for start in range(0, max(count, 1), size):
