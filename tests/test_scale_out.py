@@ -11,6 +11,7 @@ from building import Net, file_of
 from checking import DIGITS, ROOT, assert_equal, output_of, start_python
 
 import tfl2jax
+from tfl2jax.model import prediction
 from tfl2jax.testing import samples
 
 
@@ -91,9 +92,8 @@ def test_calls_from_several_threads(digits):
 def largest():
     net = Net()
     x = net.input("uint8", (1, 2**16))
-    return tfl2jax.load(
-        file_of(net.returning(net.add("REDUCE_MAX", x, net.constant([1], "int32"))))
-    )
+    file = file_of(net.returning(net.add("REDUCE_MAX", x, net.constant([1], "int32"))))
+    return tfl2jax.load(file, options="number-of-threads=1")
 
 
 @pytest.mark.parametrize("form", ["memory map", "generator"])
@@ -101,6 +101,7 @@ def test_memory_does_not_grow_with_the_data(form, largest, tmp_path):
     def peak(count):
         data = np.memmap(tmp_path / str(count), np.uint8, "w+", shape=(count, 2**16))
         batches = (data[start : start + 64] for start in range(0, count, 64))
+        prediction._pool.cache_clear()  # A worker keeps its staging memory, which should count.
         tracemalloc.start()
         result = largest.predict(batches if form == "generator" else data, progress=False)
         allocated = tracemalloc.get_traced_memory()[1]
@@ -108,8 +109,8 @@ def test_memory_does_not_grow_with_the_data(form, largest, tmp_path):
         assert len(result) == count
         return allocated - 2 * result.nbytes
 
-    peak(64)
-    assert peak(2**16) <= 1.2 * peak(2**16 // 10)
+    peak(1000)
+    assert peak(2**16 + 1) <= 1.2 * peak(2**16 // 10)
 
 
 def test_an_interrupt_stops_predict():
