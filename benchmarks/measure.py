@@ -35,6 +35,10 @@ def measure(path, seconds, arithmetic):
         measured["parity"] = testing.compare(model).ok
     except (tfl2jax.UnsupportedError, testing.OracleError):
         return None
+    try:
+        litert.Looped(path, few)
+    except (RuntimeError, ValueError):
+        return None
     if model._plan.is_streaming:
         return measured | streaming(path, model)
     measured |= throughput(path, model, few, seconds)

@@ -31,9 +31,13 @@ def line(op):
             plain |= slot.kinds
             quantized |= {kind[1:] for kind in slot.kinds if kind.startswith("q")}
             quantized |= slot.kinds & {"int8", "uint8", "int16"} if rule.raw else set()
-            if rule.outputs and "float32" in rule.outputs[0].kinds and not slot.kinds & expanded("q"):
+            if (
+                rule.outputs
+                and "float32" in rule.outputs[0].kinds
+                and not slot.kinds & expanded("q")
+            ):
                 kinds = (kind for other in rule.inputs for kind in other.kinds)
-                weights |= {kind[1:] for kind in kinds if kind[0] in "qb" and kind[1:] in DTYPES}
+                weights |= {kind[1:] for kind in kinds if kind[0] in "qb" and kind not in DTYPES}
     return f"| {' | '.join([op, *map(spelled, (plain, quantized, weights))])} |\n"
 
 

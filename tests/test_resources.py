@@ -11,7 +11,7 @@ from building import Net, dense_net, file_of, quantized_net
 from checking import assert_equal, compilations
 
 import tfl2jax
-from tfl2jax.model import programs, sections
+from tfl2jax.model import programs, sections, tiling
 from tfl2jax.testing import samples
 
 
@@ -97,3 +97,18 @@ def test_a_variable_on_both_sides_of_a_shape_that_depends_on_data():
     model = tfl2jax.load(file_of(net.returning(total)))
     totals, _ = model.scan(model.init_state(), np.array([[0, 1, 1], [0, 0, 1]], bool))
     assert totals.tolist() == [3, 5]
+
+
+def test_vmap_in_tiles_keeps_results_and_gradients(monkeypatch):
+    monkeypatch.setattr(tiling, "_TILE_VALUES", 4)
+    net = Net()
+    a, b = (net.input("float32", (1, 2)) for _ in range(2))
+    model = tfl2jax.load(file_of(net.returning(net.add("MUL", a, b, shape=(1, 2)))))
+    x = np.arange(10, dtype=np.float32).reshape(5, 1, 2)
+    assert "scan" in str(jax.make_jaxpr(jax.vmap(model))(x, x))
+    assert_equal(jax.jit(jax.vmap(model))(x, x + 1), x * (x + 1))
+    assert_equal(jax.jit(model)(x[:, 0], x[:, 0]), x[:, 0] ** 2)
+    assert_equal(jax.vmap(model, (0, None))(x, x[1]), x * x[1])
+    assert_equal(jax.vmap(jax.vmap(model))(*[np.stack([x] * 3)] * 2)[2], x * x)
+    assert_equal(jax.grad(lambda x: jax.vmap(model)(x, x).sum())(x), 2 * x)
+    assert_equal(jax.vmap(jax.grad(lambda x: model(x, x).sum()))(x), 2 * x)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array
-from tfl2jax.model.programs import ALIGNMENT, Trace, size_in_bytes
+from tfl2jax.model.programs import Trace, aligned_empty, size_in_bytes
 
 _TILE_BYTES = 2**20
 """The largest value of a tile should stay in a core's cache."""
@@ -136,11 +136,10 @@ def _staged(inputs: Any, used: int, capacity: int) -> Any:
         if len(samples) == capacity:
             continue
         shape = capacity, *samples.shape[1:]
-        size = math.prod(shape) * samples.itemsize + ALIGNMENT
+        size = math.prod(shape) * samples.itemsize
         if (memory := vars(_SCRATCH).get(str(place))) is None or len(memory) < size:
-            memory = vars(_SCRATCH)[str(place)] = np.empty(size, np.uint8)
-        # XLA:CPU reads aligned memory in place, so the unused part is never touched.
-        staged = np.ndarray(shape, samples.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+            memory = vars(_SCRATCH)[str(place)] = aligned_empty([size], np.dtype(np.uint8))
+        staged = np.ndarray(shape, samples.dtype, memory)
         staged[: len(samples)], staged[len(samples) : used] = samples, samples[-1:] if used else 0
         arrays[place] = staged
     return jax.tree.unflatten(structure, arrays)

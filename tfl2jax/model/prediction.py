@@ -11,13 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from tfl2jax.errors import InputError
 from tfl2jax.model import arguments, batching
 from tfl2jax.model.datasets import Batch, Samples, holds_samples, ragged, stream
 from tfl2jax.model.loops import Loop
 from tfl2jax.model.plan import Plan
+from tfl2jax.model.programs import aligned_empty
 from tfl2jax.model.runner import Runner, narrowed
 from tfl2jax.model.static import Input, Static
 
@@ -47,10 +48,15 @@ def batches(
 
 def _batches_of(runner: Runner, samples: Samples, batch_size: int | None) -> Iterator[Batch]:
     if batch_size is None and samples.count:
-        first = first_sample(runner.plan, samples.read(0, 1))
-        batch_size = (loop.capacity if (loop := runner.loop(first)) else 1) * runner.workers
+        batch_size = _batch_size(runner, samples.read(0, 1))
     for start in range(0, samples.count, batch_size or 1):
         yield samples.read(start, start + (batch_size or 1))
+
+
+def _batch_size(runner: Runner, like: Batch) -> int:
+    """One full call of the program for each worker."""
+    loop = runner.loop(first_sample(runner.plan, like))
+    return (loop.capacity if loop else 1) * runner.workers
 
 
 def mapped(runner: Runner, inputs: Sequence[Input]) -> Arrays:
@@ -60,8 +66,9 @@ def mapped(runner: Runner, inputs: Sequence[Input]) -> Arrays:
         np.broadcast_to(x.value, (count, *x.shape)) if isinstance(x, Static) else x
         for x in jax.tree.map(lambda x: np.asarray(x)[:, None], list(inputs))
     ]
-    (outputs,) = run(runner, [batch])
-    return outputs
+    size = _batch_size(runner, batch) if count else 1
+    parts = (sliced(batch, start, start + size) for start in range(0, count or 1, size))
+    return concatenate(runner.plan, run(runner, parts), count)
 
 
 def of_no_samples(runner: Runner, positional: Sequence[Any], named: Mapping[str, Any]) -> Arrays:
@@ -120,7 +127,7 @@ def concatenate(plan: Plan, parts: Iterable[Arrays], total: int | None = None) -
     joined: Arrays = []
     start = 0
     for part in parts:
-        joined = joined or [np.empty((total, *x.shape[1:]), x.dtype) for x in part]
+        joined = joined or [aligned_empty((total, *x.shape[1:]), x.dtype) for x in part]
         for place, (whole, x) in enumerate(zip(joined, part, strict=True)):
             if x.shape[1:] != whole.shape[1:]:
                 what = f"the output {plan.outputs[place].key!r}"

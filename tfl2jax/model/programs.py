@@ -16,6 +16,7 @@ import cachetools
 import jax
 import numpy as np
 from jax import lax
+from numpy.typing import NDArray
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
@@ -23,7 +24,7 @@ from tfl2jax.model import sections
 
 MOST_PROGRAMS = 32
 """How many input shapes a model remembers."""
-ALIGNMENT = 64
+_ALIGNMENT = 64
 _LONGEST_BUNDLED = 2**13
 
 
@@ -31,6 +32,12 @@ def put(value: Array, device: Any) -> Array:
     """Puts a value on a device now, even inside a trace, with all its bits and uncommitted."""
     with jax.ensure_compile_time_eval(), jax.enable_x64(True), jax.default_device(device):
         return jax.device_put(value)
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """XLA:CPU uses such an array in place, where it would copy any other."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 class Compiler:
@@ -134,7 +141,7 @@ def _bundled(constants: Sequence[Array], longest: int) -> tuple[list[Array], lis
         place, content = bundles[value.dtype]
         start = len(content) // value.itemsize
         places.append((place, (start, start + value.size)))
-        content += value.tobytes() + bytes(-value.nbytes % ALIGNMENT)
+        content += value.tobytes() + bytes(-value.nbytes % _ALIGNMENT)
     for dtype, (place, content) in bundles.items():
         arrays[place] = np.frombuffer(content, dtype)
     return arrays, places

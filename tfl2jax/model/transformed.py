@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, is_traced, varying_like
-from tfl2jax.model import batching
+from tfl2jax.model import batching, tiling
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
@@ -51,14 +51,22 @@ def _evaluate(
 ) -> Evaluation:
     def using(platform: str) -> Evaluation:
         once = functools.partial(plan.evaluate, leaves, plan.settings.backend.kernels_on(platform))
+
+        def plain(inputs: Sequence[Input]) -> list[Array]:
+            return once(None, inputs).results
+
+        # With several devices the caller may have sharded the batch, which a loop would undo.
+        is_one_cpu = platform == "cpu" and jax.device_count() == 1
+        may_tile = is_one_cpu and not (is_traced(*leaves) or plan.needs_64_bits)
+        fresh = tiling.tiled_under_vmap(plain, plan.graph) if may_tile else plain
         if mode == "once":
-            return once(state, inputs)
+            return Evaluation(fresh(inputs), None, None) if state is None else once(state, inputs)
         if mode == "scanned":
             start = varying_like(state, state, inputs, leaves)
             last, results = lax.scan(lambda state, x: once(state, x)[1::-1], start, inputs)
             return Evaluation(results, last, None)
         samples = jax.tree.map(lambda x: x[:, None], inputs)
-        results = jax.vmap(lambda x: once(None, x).results)(samples)
+        results = jax.vmap(fresh)(samples)
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), samples)
         return Evaluation(batching.drop_batch_axes(plan, one, results), None, None)
 

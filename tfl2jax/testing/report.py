@@ -99,19 +99,18 @@ class Report:
         rows = self.rows
         if len(rows) > _MOST_PRINTED_ROWS:
             start = rows.index(first) if (first := self.first_divergence) else len(rows)
-            rows = rows[max(min(start - 2, len(rows) - _MOST_PRINTED_ROWS), 0) :][
-                :_MOST_PRINTED_ROWS
-            ]
+            start = max(min(start - 2, len(rows) - _MOST_PRINTED_ROWS), 0)
+            rows = rows[start : start + _MOST_PRINTED_ROWS]
         table = markup.text_table([_HEADINGS, *map(_cells, rows)])
-        left_out = f"\n({len(self.rows) - len(rows)} more rows are in records())" * (
-            rows != self.rows
-        )
+        more = len(self.rows) - len(rows)
+        left_out = f"\n({more} more rows are in records())" if more else ""
         return f"{self.summary()}\n{table}{left_out}"
 
     def _repr_html_(self) -> str:
         bold = 1 + self.rows.index(first) if (first := self.first_divergence) else None
         table = markup.html_table([_HEADINGS, *map(_cells, self.rows)], bold)
-        return f"<p>{html.escape(self.summary())}</p>{_plot(self.rows)}{table}"
+        summary = html.escape(self.summary())
+        return f'<p style="overflow-wrap:anywhere">{summary}</p>{_plot(self.rows)}{table}'
 
 
 _HEADINGS = ["node", "op", "error", "SNR dB", "error alone", "SNR alone", "saturated", "", "tensor"]
