@@ -11,6 +11,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.ops.registry import Require, op
+from tfl2jax.ops.unary import apply
 from tfl2jax.quant import Output, Quantized, fixed_point, functions
 from tfl2jax.quant.fixed_point import multiply, shift_right
 from tfl2jax.quant.rounding import Promise, twice
@@ -38,10 +39,6 @@ Combine = Callable[[Array, Array], Array]
 def arithmetic(a: Array, b: Array, *, combine: Combine, to: Output) -> Array:
     result = combine(a, b)
     return result if is_symbolic(a, b) else to.activation(result)
-
-
-def apply(a: Array, b: Array, *, name_in_numpy: str, xp: Namespace) -> Array:
-    return getattr(xp, name_in_numpy)(a, b)
 
 
 for _op, _name, _kinds in (

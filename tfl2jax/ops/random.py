@@ -93,13 +93,14 @@ def _threefry(key: Array, block: Sequence[Array]) -> Sequence[Array]:
 def _philox(key: Array, block: Sequence[Array]) -> Sequence[Array]:
     """Philox-4x32 with 10 rounds, from the same paper."""
     a, b, c, d = block
-    left, right = (jnp.full_like(a, np.uint32(factor)) for factor in (0xD2511F53, 0xCD9E8D57))
     for _ in range(10):
-        a, b, c, d = (
-            lax.mulhi(right, c) ^ b ^ key[0],
-            right * c,
-            lax.mulhi(left, a) ^ d ^ key[1],
-            left * a,
+        left, right = (
+            a.astype(np.uint64) * np.uint64(0xD2511F53),
+            c.astype(np.uint64) * np.uint64(0xCD9E8D57),
         )
+        high_a, low_a, high_c, low_c = (
+            x.astype(np.uint32) for x in (left >> 32, left, right >> 32, right)
+        )
+        a, b, c, d = high_c ^ b ^ key[0], low_c, high_a ^ d ^ key[1], low_a
         key = key + np.uint32([0x9E3779B9, 0xBB67AE85])
     return a, b, c, d

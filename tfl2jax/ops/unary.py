@@ -8,8 +8,8 @@ from tfl2jax.ops.registry import Require, op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
 
 
-def apply(x: Array, *, name_in_numpy: str, xp: Namespace) -> Array:
-    return getattr(xp, name_in_numpy)(x)
+def apply(*operands: Array, name_in_numpy: str, xp: Namespace) -> Array:
+    return getattr(xp, name_in_numpy)(*operands)
 
 
 for _op, _name, _kinds in (

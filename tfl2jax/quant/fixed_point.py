@@ -5,6 +5,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike, NDArray
@@ -35,8 +36,10 @@ def split_multiplier(real: ArrayLike) -> tuple[NDArray[np.int32], NDArray[np.int
 def high_word(a: Array, b: Array) -> Array:
     """The upper 32 bits of a 64-bit product."""
     xp = namespace(a, b)
-    if xp is np:
-        return (np.multiply(a, b, dtype=np.int64) >> 32).astype(np.int32)
+    # Before 0.12, JAX cannot partition a program that holds `mulhi`.
+    if xp is np or (jax.__version_info__ < (0, 12) and jax.device_count() > 1):
+        with jax.enable_x64(True):
+            return ((xp.asarray(a, np.int64) * xp.asarray(b, np.int64)) >> 32).astype(np.int32)
     return lax.mulhi(*xp.broadcast_arrays(xp.asarray(a, np.int32), xp.asarray(b, np.int32)))
 
 
