@@ -5,6 +5,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 from building import Net, dense_net, file_of, quantized_net
@@ -27,12 +28,15 @@ def test_calls_from_several_threads_at_once():
 
 def test_a_dropped_model_leaves_nothing_behind():
     model, x = tfl2jax.load(file_of(dense_net(np.ones((37, 41)), np.ones(37)))), np.ones((1, 41))
+    gc.collect()
+    before = len(jax.extend.backend.get_backend().live_executables())
     for run in (model, model, model.predict, jax.jit(model)):
         run(x)
     blueprint = weakref.ref(model._plan.blueprint)
     del model, run
     gc.collect()
     assert blueprint() is None
+    assert len(jax.extend.backend.get_backend().live_executables()) <= before
     assert not [x for x in jax.live_arrays() if x.size == 37 * 41]
 
 
@@ -112,3 +116,12 @@ def test_vmap_in_tiles_keeps_results_and_gradients(monkeypatch):
     assert_equal(jax.vmap(jax.vmap(model))(*[np.stack([x] * 3)] * 2)[2], x * x)
     assert_equal(jax.grad(lambda x: jax.vmap(model)(x, x).sum())(x), 2 * x)
     assert_equal(jax.vmap(jax.grad(lambda x: model(x, x).sum()))(x), 2 * x)
+
+
+def test_equal_programs_that_read_different_inputs_are_told_apart():
+    net = Net()
+    a, b = (net.add("NEG", net.input("float32", (2,))) for _ in range(2))
+    model, x = tfl2jax.load(file_of(net.returning(a, b))), np.float32([1, 2])
+    for index, expected in ((a, -x), (b, -3 * x)):
+        assert_equal(model.select(index)(x, 3 * x), expected)
+        assert_equal(model.select(index).predict(x[None], 3 * x[None])[0], expected)

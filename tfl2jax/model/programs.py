@@ -7,6 +7,7 @@ constants, which are lifted out here and put on the device once.
 import functools
 import hashlib
 import math
+import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -65,9 +66,13 @@ class Compiler:
         self, function: Callable[..., Any], arguments: Any, device: Any, options: dict[str, Any]
     ) -> Any:
         with jax.default_device(device):
-            lowered = jax.jit(function, keep_unused=True).lower(*arguments)
+            # Not `keep_unused`, with which JAX's caches never let go of a program.
+            lowered = jax.jit(function).lower(*arguments)
         digest = hashlib.sha256(lowered.as_text().encode()).digest()
-        key = digest, lowered.in_tree, lowered.out_tree, device, str(options)
+        # The text leaves out the arguments that are not used, so it does not say which are.
+        used = re.findall(r'%arg\d+: [^%]*?loc\("([^"]*)"\)', lowered.as_text(debug_info=True))
+        shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(arguments))
+        key = digest, tuple(used), shapes, lowered.in_tree, lowered.out_tree, device, str(options)
         with self._lock:
             if key not in self._executables:
                 self._executables[key] = lowered.compile(options)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tfl2jax import limits
 from tfl2jax.errors import FormatError
 from tfl2jax.ir import Graph, Module, Node, frozen
 from tfl2jax.passes import state
@@ -87,10 +88,9 @@ def sort(graph: Graph) -> Graph:
 def _fill_empty_constants(graph: Graph) -> Graph:
     """A constant without elements has no buffer to show that it is one."""
     computed = {*graph.inputs, *(index for node in graph.nodes for index in node.outputs)}
-    tensors = (
-        replace(tensor, data=frozen(np.empty(tensor.shape, tensor.dtype)))
-        if 0 in tensor.shape and index not in computed
-        else tensor
-        for index, tensor in enumerate(graph.tensors)
-    )
+    tensors = list(graph.tensors)
+    for index, tensor in enumerate(graph.tensors):
+        if 0 in tensor.shape and index not in computed:
+            limits.check_result(tensor.shape, tensor.dtype)
+            tensors[index] = replace(tensor, data=frozen(np.empty(tensor.shape, tensor.dtype)))
     return replace(graph, tensors=tuple(tensors))
