@@ -16,6 +16,7 @@ from benchmarks.timing import peak_bytes, race
 from tfl2jax import testing
 from tfl2jax.model.batching import leads_with_batch
 from tfl2jax.testing import probes, samples
+from tfl2jax.testing.oracle import Oracle
 from tfl2jax.testing.parity import as_tuple
 
 MOST_BYTES = 2**28
@@ -75,9 +76,10 @@ def throughput(path, model, few, seconds):
     }
     if all(leads_with_batch(spec.shape) for spec in model.inputs):
         contenders["batch"] = on_first(lambda xs: as_tuple(model(*(x[:, 0] for x in xs))), count)
-    with contextlib.suppress(RuntimeError):  # The reference kernels refuse a few files.
+    # The reference kernels refuse a few files and abort on others, so a child tries them first.
+    with contextlib.suppress(testing.OracleError), Oracle() as oracle:
+        oracle.run(path.read_bytes(), [[x[0, ...] for x in arrays]])
         reference = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF)
-        reference([x[:1] for x in few])
         contenders["reference"] = on_first(reference, max(count // 128, 1))
     best = race(contenders)
     winner = min([*tuned, "stock"], key=best.get)
