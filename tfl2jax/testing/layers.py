@@ -139,16 +139,37 @@ class Comparison:
 
     def _tally_alone(self, actual: Arrays, expected: Arrays, call: Call) -> bool:
         agrees_inside = functools.cache(functools.partial(self._agrees_inside, call))
+        others = functools.cache(functools.partial(self._others_alone, call, expected))
         verdicts = []
-        for index, ours, theirs in zip(self.inner, actual, expected, strict=False):
+        for place, (index, ours) in enumerate(zip(self.inner, actual, strict=True)):
+            theirs = expected[place]
             tensor = self.stored.tensors[index]
             may_be_a_tie = ours.dtype.kind == "f" and ours.shape == theirs.shape
-            ok = self._agrees(index, ours, theirs) or (
-                may_be_a_tie and agrees_inside(self.writers[index])
-            )
+            ok = self._agrees(index, ours, theirs, lambda at=place: [x[at] for x in others()])
+            ok = ok or (may_be_a_tie and agrees_inside(self.writers[index]))
             self.tallies[index, True].add(in_steps(ours, tensor), in_steps(theirs, tensor), ok)
             verdicts.append(ok)
         return all(verdicts)
+
+    def _others_alone(self, call: Call, tensors: Arrays) -> list[Arrays]:
+        """Each op by itself in LiteRT's other kernel sets, whose gap is a float op's allowance."""
+        if not isinstance(self.other, Oracle) or self.entry or self.model.stateful:
+            return []
+        found = list[Arrays]()
+        file = formats.write(probes.isolated(self.module, self.entry, self.inner))
+        fed = [*in_forms_of(self.model, call), *tensors[: len(self.inner)]]
+        for runtime in _OTHER_KERNEL_SETS:
+            with contextlib.suppress(OracleError):
+                found += self.other.run(file, [fed], runtime=runtime)
+        writers = self.writers.values()
+        # Hybrid ops round otherwise in each set, which is no allowance for a float's last bits.
+        is_float = [
+            not any(t and t.is_quantized for t in self.stored.tensors_of(n)[0]) for n in writers
+        ]
+        return [
+            [x if plain else own for x, own, plain in zip(results, tensors, is_float, strict=False)]
+            for results in found
+        ]
 
     def _agrees_inside(self, call: Call, node: Node) -> bool:
         """A near-tie may also fall inside a subgraph, whose ops then have to agree one by one."""
