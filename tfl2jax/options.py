@@ -196,7 +196,7 @@ def _typed(key: object, value: Any) -> tuple[str, Any]:
 def _items(text: str) -> Iterator[tuple[str, str]]:
     """A list of backends has commas too, so a bare word after one belongs to it."""
     key = value = ""
-    for item in filter(None, map(str.strip, re.split(r"[,;\n]", text.lstrip("\ufeff")))):
+    for item in filter(None, map(str.strip, re.split(r"[,;\r\n]", text.lstrip("\ufeff")))):
         if "=" in item:
             key, value = (part.strip().strip("'\"") for part in item.split("=", 1))
         elif _spelling(key) == "backends" and _spelling(item) not in KEYS:

@@ -67,6 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             return int(options.function(options) or 0)
+    except BrokenPipeError:  # As after `| head`.
+        return 141
     except (Error, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -148,6 +148,9 @@ def write_arrays(path: Path, names: Sequence[str], arrays: Sequence[NDArray[Any]
 def read_labels(path: Path) -> list[str]:
     with _reading(path):
         content = path.read_bytes()
-        return content.decode(
+        text = content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        ).splitlines()
+        )
+        if not text.strip():
+            raise ValueError("it holds no labels")
+        return text.rstrip().splitlines()
