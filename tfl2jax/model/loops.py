@@ -47,6 +47,8 @@ class _Chunked:
                 store = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
                 return carry, jax.tree.map(store, both[1], lax.optimization_barrier(new))
 
+            if shares_cores and trace.backend.platform == "cpu":
+                count = lax.cond(count > 2, _on_a_pool_thread, lambda count: count, count)
             empty = jax.tree.map(lambda x: jnp.zeros_like(stacked(x)), outputs)
             return lax.fori_loop(np.int32(0), count, step, (carry, empty))
 
@@ -60,6 +62,16 @@ class _Chunked:
 
     def __call__(self, device: Any, count: int, carry: Any, inputs: Any) -> Any:
         return jax.block_until_ready(self.program(device)(np.int32(count), carry, inputs))
+
+
+def _on_a_pool_thread(count: Array) -> Array:
+    """Returns its argument, but moves the rest of the program into XLA:CPU's own thread pool.
+
+    Each product asks that pool for help, and waking a thread on a busy core costs more than it
+    gives. A complex product always ends in the pool, so a call on each core leaves none to wake.
+    """
+    zeros = lax.optimization_barrier(jnp.full((128, 128), count < 0, np.complex64))
+    return count + (lax.optimization_barrier(zeros @ zeros)[0, 0] != 0).astype(np.int32)
 
 
 class Loop:
