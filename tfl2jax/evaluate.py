@@ -17,12 +17,15 @@ from tfl2jax.ir import Graph, Module, Node, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.ops import Rule
 from tfl2jax.ops.variables import State, variable_key
-from tfl2jax.passes import schedule, storage
+from tfl2jax.passes import lookups, schedule, storage
 from tfl2jax.passes.state import stateful_nodes
 from tfl2jax.profiles import Profile
+from tfl2jax.quant import tables
 
 FAULT = ""
 """The entry of the state that numbers, from 1, the first check that has failed."""
+
+_ON_HOST = {"xp": np, "kernels": PORTABLE}
 
 
 class NodeError(InputError):
@@ -61,12 +64,16 @@ class Evaluator:
         given = {i: x for i, x in zip(graph.inputs, inputs, strict=True) if x is not None}
         keys = {i: variable_key(graph, i) for i, t in enumerate(graph.tensors) if t.is_variable}
         values.update({i: state.get(key) for i, key in keys.items()} | given)
-        stored = storage.worth_storing(graph)
+        stored, sources = storage.worth_storing(graph), lookups.sources(graph)
+        tabulated: dict[int, Array] = {}
         for node in graph.nodes:
             rule = self.profile.rule_for(graph, node)
             assert rule, "the support pass has seen this node"
             with jax.named_scope(f"{rule.op}_{node.index}"), _blaming(graph, node, values):
-                results = self._evaluate(rule, graph, node, values, state)
+                if node in sources and is_traced(codes := values[sources[node]]):
+                    results = self._look_up(rule, graph, node, codes, tabulated)
+                else:
+                    results = self._evaluate(rule, graph, node, values, state)
                 written = *node.outputs, *rule.with_role(node, "state")
                 for index, x in zip(written, results, strict=True):
                     values[index] = self.kernels.materialize(x) if index in stored else x
@@ -74,6 +81,16 @@ class Evaluator:
                 jax.debug.callback(functools.partial(print, graph.locate(node), sep="\n"), *results)
             state.update((keys[index], values[index]) for index in written if index in keys)
         return [_as_array(values[index], graph, index) for index in graph.outputs]
+
+    def _look_up(
+        self, rule: Rule, graph: Graph, node: Node, codes: Array, tabulated: dict[int, Array]
+    ) -> Sequence[Array]:
+        """Applies the rule to every code that there is. Later nodes build on its table."""
+        every = tables.every_code(codes.dtype)
+        operands = {index: tabulated.get(index, every) for index in node.operands}
+        (table,) = rule.apply(graph, node, operands, _ON_HOST)
+        tabulated[node.outputs[0]] = table
+        return [tables.at_codes(table, self.kernels.materialize(codes), codes.dtype)]
 
     def _evaluate(
         self, rule: Rule, graph: Graph, node: Node, values: dict[int, Array], state: State
@@ -86,21 +103,15 @@ class Evaluator:
         is_known = not is_traced(*operands)
         require = functools.partial(self._require, graph.locate(node), state)
         services = {"call": self, "state": state, "require": require}
-        if (
-            is_known
-            and not is_symbolic(*operands)
-            and not self.budget.allows(rule, graph, node, values)
-        ):
-            values, is_known = values | folding.deferred(rule, node, values), False
         if is_known and not is_symbolic(*operands):
-            # What is known stays known, because a later op may need it for a shape.
-            with jax.ensure_compile_time_eval():
-                results = rule.apply(
-                    graph, node, values, services | {"xp": np, "kernels": PORTABLE}
-                )
-            return [x if is_traced(x) or isinstance(x, str) else np.asarray(x) for x in results]
-        if rule.symbolic and is_known and not is_symbolic(*map(values.get, static)):
-            results = rule.apply(graph, node, values, services | {"xp": np, "kernels": PORTABLE})
+            if self.budget.allows(rule, graph, node, values):
+                # What is known stays known, because a later op may need it for a shape.
+                with jax.ensure_compile_time_eval():
+                    results = rule.apply(graph, node, values, services | _ON_HOST)
+                return [x if is_traced(x) or isinstance(x, str) else np.asarray(x) for x in results]
+            values = values | folding.deferred(rule, node, values)
+        elif rule.symbolic and is_known and not is_symbolic(*map(values.get, static)):
+            results = rule.apply(graph, node, values, services | _ON_HOST)
             return [_sizes(x, graph, index) for x, index in zip(results, node.outputs, strict=True)]
         if is_symbolic(*operands):
             dynamic = set(node.operands).difference(static)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfl2jax.arrays import Array, namespace
+from tfl2jax.ir import code_range
 from tfl2jax.quant.encoding import Encoding, Quantized
 from tfl2jax.quant.fixed_point import round_away, x86_int32
 
@@ -16,16 +17,26 @@ HostFunction = Callable[[Array], Array]
 
 def look_up(table: Array, index: Array) -> Array:
     """`table[index]`, for int32 indices that are known to lie inside it."""
-    xp = namespace(index)
-    return table[index] if xp is np else xp.asarray(table).at[index].get(mode="promise_in_bounds")
+    if (xp := namespace(index)) is np:
+        return table[index]
+    entries = xp.asarray(table).at[index.ravel()]  # XLA's loop is tightest along a single axis.
+    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False).reshape(index.shape)
+
+
+def every_code(dtype: np.dtype[Any]) -> Array:
+    lowest, highest = code_range(dtype)
+    return np.arange(lowest, highest + 1).astype(dtype)
+
+
+def at_codes(table: Array, codes: Array, dtype: np.dtype[Any]) -> Array:
+    """Looks codes up in a table that has an entry for `every_code`."""
+    return look_up(table, codes.astype(np.int32) - code_range(dtype)[0])
 
 
 def tabulate(x: Quantized, function: Callable[[Quantized], Array]) -> Array:
     """Applies an elementwise function by evaluating it, in NumPy, on every possible code."""
-    lowest, highest = x.encoding.limits()
-    every_code = np.arange(lowest, highest + 1).astype(x.encoding.dtype)
-    table = function(Quantized(every_code, x.encoding))
-    return look_up(table, x.codes.astype(np.int32) - lowest)
+    dtype = x.encoding.dtype
+    return at_codes(function(Quantized(every_code(dtype), x.encoding)), x.codes, dtype)
 
 
 def through_table(x: Quantized, function: HostFunction, out: Encoding) -> Array:
