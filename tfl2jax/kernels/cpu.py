@@ -1,9 +1,9 @@
 """Strategies that steer round XLA:CPU's slow paths. docs/architecture.md lists them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,18 @@ from jax import lax
 
 from tfl2jax.arrays import Array, is_traced, namespace
 from tfl2jax.kernels import portable, windows
-from tfl2jax.kernels.portable import Factor, Finish, Kernels, add_bias, fold_zero_point, total
+from tfl2jax.kernels.portable import (
+    MOST_TAPS,
+    SHORT_SUM,
+    Combine,
+    Factor,
+    Finish,
+    Kernels,
+    add_bias,
+    fold_zero_point,
+    per_channel,
+    total,
+)
 from tfl2jax.kernels.windows import Window
 
 _DEEP_ENOUGH = 16
@@ -32,6 +43,12 @@ _LARGE_MATRIX_BYTES = 2**22
 _WIDE_WINDOW = 8
 """The float patches of a wider one take longer to store than to multiply."""
 
+_FEW_GROUPS = 8
+"""Up to so many are computed one by one, as ordinary convolutions."""
+
+_SHORT_ROW = 32
+"""XLA's convolution takes as long to start such a row as to compute it."""
+
 _TINY_PRODUCT = 2**17
 """Up to so many terms, plain int32 code is done before XLA's int8 library has started."""
 
@@ -39,8 +56,7 @@ _TINY_PRODUCT = 2**17
 class Strategy(NamedTuple):
     fold: int
     """How many neighbouring pixels to compute at a time, as that many times the channels."""
-    by_patches: bool
-    """Whether to gather patches for a matrix product, instead of using XLA's convolution."""
+    compute: Callable[[Factor, Factor, Window, int], Array]
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,24 @@ class CpuKernels(Kernels):
             lax.dynamic_update_slice(blank, values, list(np.int32([0, top, left, 0])))
         )
 
+    def reduce(self, x: Array, axes: Sequence[int], combine: Combine, identity: Any) -> Array:
+        """XLA splits a long run of integers into windows, and has no vector code for those."""
+        first, stop = min(axes, default=0), max(axes, default=-1) + 1
+        count, depth = math.prod(x.shape[first:stop]), math.prod(x.shape[stop:])
+        is_run = len(axes) == stop - first and isinstance(count * depth, int)
+        if not (is_run and identity.dtype.kind in "iu" and count > SHORT_SUM):
+            return super().reduce(x, axes, combine, identity)
+        most = max(min(SHORT_SUM, count * depth // self.lanes), 1)
+        parts = max(n for n in range(1, most + 1) if count % n == 0)
+        if parts == 1:
+            return super().reduce(x, axes, combine, identity)
+        before, after = x.shape[:first], x.shape[stop:]
+        folded = self.materialize(x).reshape(*before, parts, count // parts * depth)
+        rest = super().reduce(folded, [first], combine, identity)
+        return self.reduce(
+            rest.reshape(*before, count // parts, *after), [first], combine, identity
+        )
+
     def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
         """Twice as many int16 products fit a vector, and two of them still fit int16."""
         if w.is_float or w.is_offset or is_traced(w.values) or w.values.min() == -128:
@@ -98,40 +132,76 @@ class CpuKernels(Kernels):
     def depthwise(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
     ) -> Array:
-        if x.values.shape[-1] > 1:
+        depth = x.values.shape[-1]
+        if depth == 1:
+            ordinary = Factor(w.values.swapaxes(0, -1), w.zero_point)
+            return self.convolve(x, ordinary, bias, window, finish)
+        cells, fold = math.prod(window.size), self.lanes // math.gcd(depth, self.lanes)
+        is_dense = window.strides[-1] == 1 and w.values.shape[-1] == depth and cells <= MOST_TAPS
+        if not (
+            is_dense and _is_plain_image(x.values) and 1 < fold <= min(4, x.values.shape[2] // 4)
+        ):
             return super().depthwise(x, w, bias, window, finish)
-        ordinary = Factor(w.values.swapaxes(0, -1), w.zero_point)
-        return self.convolve(x, ordinary, bias, window, finish)
+        # Neighbouring pixels go together, so that their channels fill whole vectors.
+        (height, width), (rows, (left, right)) = window.positions(x.values), window.pads(x.values)
+        spare = -width % fold
+        padded = self.padded(x, (rows, (left, right + spare)))
+        folded = padded.shape[0], height, (width + spare) // fold, fold * depth
+        lines = padded.reshape(*padded.shape[:2], padded.shape[2] * depth)
+        taps = [
+            line[..., start * depth : (start + width + spare) * depth].reshape(folded)
+            for line in window.along(lines, 0, height)
+            for start in range(0, window.spans[1], window.dilations[1])
+        ]
+        repeated = namespace(w.values).tile(w.values.reshape(cells, depth), (1, fold))
+        sums = self._weighted_sum(taps, Factor(repeated, per_channel(w.zero_point, repeated)))
+        return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
+
+    def _unfolded(self, x: Array, fold: int, width: int) -> Array:
+        if fold == 1:
+            return x
+        batch, height, steps, channels = x.shape
+        pixels = self.materialize(x).reshape(batch, height, steps * fold, channels // fold)
+        return pixels[:, :, :width]
 
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
     ) -> Array:
         shape, outputs = x.values.shape, w.values.shape[0]
-        if not _is_plain_image(x.values) or w.values.shape[-1] != shape[-1]:
+        depth = w.values.shape[-1]
+        is_plain, groups = _is_plain_image(x.values), shape[-1] // depth
+        if is_plain and 1 < groups <= _FEW_GROUPS and depth >= _DEEP_ENOUGH:
+            parts = [
+                self.convolve(Factor(values, x.zero_point), own, None, window, lambda sums: sums)
+                for values, own in zip(
+                    jnp.split(x.values, groups, -1), _by_group(w, groups), strict=True
+                )
+            ]
+            return finish(add_bias(jnp.concatenate(parts, axis=-1), bias))
+        if not is_plain or groups > 1:
             return super().convolve(x, w, bias, window, finish)
+        if shape[2] == window.size[1] == 1 < window.size[0]:
+            # A signal that runs down a column lies in memory just like one that runs along a row.
+            x, w = (Factor(side.values.swapaxes(1, 2), side.zero_point) for side in (x, w))
+            return self.convolve(x, w, bias, window.transposed(), finish).swapaxes(1, 2)
         x, w = x.signed(), portable.outputs_last(w.signed())
         height, width = window.positions(x.values)
-        fold, by_patches = self.strategy(window, shape[-1], outputs, (height, width), x.is_float)
-        compute = self._by_patches if by_patches else self._by_sliding
+        fold, compute = self.strategy(window, shape[-1], outputs, (height, width), x.is_float)
         sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
-        result = finish(add_bias(sums, fold_zero_point(x, w, bias)))
-        if fold == 1:
-            return result
-        unfolded = shape[0], height, sums.shape[2] * fold, outputs
-        return self.materialize(result).reshape(unfolded)[:, :, :width]
+        return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
 
     def strategy(
         self, window: Window, depth: int, outputs: int, positions: Sequence[int], is_float: bool
     ) -> Strategy:
         height, width = positions
         if window.dilations[1] > 1:
-            return Strategy(1, by_patches=False)
+            return Strategy(1, self._by_sliding)
         if height * width <= _FEW_POSITIONS:
-            return Strategy(1, by_patches=True)
+            return Strategy(1, self._by_patches)
         if window.size == (1, 1):
             # Folding multiplies by zeros, which only pays where products are very cheap.
             is_small = depth <= 24 and outputs <= self.lanes and width % 2 == 0 and not is_float
-            return Strategy(2 if is_small else 1, by_patches=True)
+            return Strategy(2 if is_small else 1, self._by_patches)
         by_patches = depth < _DEEP_ENOUGH and not (
             is_float and (outputs >= 64 or window.size[1] > _WIDE_WINDOW)
         )
@@ -142,19 +212,28 @@ class CpuKernels(Kernels):
         fold = 1
         while fold * outputs < wanted and fold < min(most, width):
             fold *= 2
-        return Strategy(fold, by_patches)
+        if by_patches:
+            return Strategy(fold, self._by_patches)
+        has_short_rows = width // fold <= _SHORT_ROW and fold * outputs <= _FEWEST_INT8_OUTPUTS
+        is_dense = window.strides[0] == window.dilations[0] == 1 and window.size[1] <= 3
+        return Strategy(fold, self._by_lines if has_short_rows and is_dense else self._by_sliding)
+
+    def _in_blocks(self, x: Factor, window: Window, fold: int, run: int) -> Array:
+        """Each padded row as blocks of one step, enough for a last patch of `run` values a row."""
+        (_, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)
+        (*_, columns, depth), stride = x.values.shape, window.strides[1] * fold
+        blocks = -(-width // fold) + (run - 1) // (stride * depth)
+        padded = self.padded(x, (rows, (left, blocks * stride - columns - left)))
+        return padded.reshape(*padded.shape[:2], blocks, stride * depth)
 
     def _by_patches(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
-        """Views each row as blocks of one stride, so that a patch is a few long runs of bytes."""
-        (height, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)
-        (_, span, depth, outputs), columns = w.values.shape, x.values.shape[2]
-        steps, stride = -(-width // fold), window.strides[1] * fold
-        run, block = span * depth, stride * depth
+        """A patch is a few long runs of bytes."""
+        (height, width), (_, span, depth, outputs) = window.positions(x.values), w.values.shape
+        steps, run = -(-width // fold), span * depth
         if not x.is_float and window.size != (1, 1):
             run += -run % _BYTES_PER_STEP
-        blocks = steps + (run - 1) // block
-        padded = self.padded(x, (rows, (left, blocks * stride - columns - left)))
-        padded = padded.reshape(*padded.shape[:2], blocks, block)
+        padded = self._in_blocks(x, window, fold, run)
+        block = padded.shape[-1]
         pieces = [
             row[:, :, index : index + steps, : min(run - start, block)]
             for row in window.along(padded, 0, height)
@@ -163,6 +242,23 @@ class CpuKernels(Kernels):
         runs = Factor(w.values.reshape(-1, span * depth, outputs), w.zero_point)
         filters = _extended(runs, 0, run - span * depth).reshape(-1, outputs)
         return self._product(jnp.concatenate(pieces, axis=-1), Factor(filters, w.zero_point))
+
+    def _by_lines(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
+        """Slides along the picture as one long line, with outputs for each column of the filter."""
+        (height, width), (rows, span, depth, _) = window.positions(x.values), w.values.shape
+        padded = self._in_blocks(x, window, fold, span * depth)
+        (batch, lines, blocks, block), steps = padded.shape, -(-width // fold)
+        line, columns = padded.reshape(batch, 1, lines * blocks, block), blocks - steps + 1
+
+        def multiply(filters: Array) -> Array:
+            filters = filters.reshape(rows, columns, block, -1).swapaxes(1, 2)
+            along = Window((1, rows), (1, 1), (1, blocks))
+            sums = self.slide(line, filters.reshape(1, rows, block, -1), along, ((0, 0), (0, 0)))
+            parts = jnp.split(sums.reshape(batch, height, blocks, sums.shape[-1]), columns, axis=-1)
+            return total(part[:, :, at : at + steps] for at, part in enumerate(parts))
+
+        whole_blocks = _extended(w, 0, columns * block // depth - span)
+        return portable.with_column_of_ones(multiply, Factor(whole_blocks, w.zero_point))
 
     def _by_sliding(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
         (_, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)
@@ -180,6 +276,13 @@ class CpuKernels(Kernels):
 def _is_plain_image(x: Array) -> bool:
     """Whether the strategy can be chosen from the sizes, which an export may leave symbolic."""
     return x.ndim == 4 and all(isinstance(size, int) for size in x.shape[1:])
+
+
+def _by_group(w: Factor, groups: int) -> list[Factor]:
+    zero_points = (
+        np.split(w.zero_point, groups) if np.ndim(w.zero_point) else [w.zero_point] * groups
+    )
+    return list(map(Factor, namespace(w.values).split(w.values, groups), zero_points))
 
 
 def _fold_filter(w: Factor, fold: int, stride: int) -> Factor:

@@ -23,13 +23,15 @@ from tfl2jax.kernels.windows import Window
 Finish = Callable[[Array], Array]
 """Sums to results. The last axis may hold the channels several times over; see `per_channel`."""
 
+Combine = Callable[[Array, Array], Array]
+
 MOST_TAPS = 64
 """A larger window is not unrolled cell by cell, which would be slow to compile."""
 
 _COLUMNS_PER_STEP = 16
 """A product's last step has room for one more column, unless the columns fill it."""
 
-_SHORT_SUM = 32
+SHORT_SUM = 32
 """XLA computes a longer sum in several passes."""
 
 
@@ -198,15 +200,16 @@ class Kernels:
         full = full.reshape(batch, *map(operator.mul, counts, strides), outputs)
         return full[:, *(slice(crop, crop + n) for crop, n in zip(crops, size, strict=True))]
 
-    def pool(
-        self, x: Array, window: Window, combine: Callable[[Array, Array], Array], identity: Any
-    ) -> Array:
+    def reduce(self, x: Array, axes: Sequence[int], combine: Combine, identity: Any) -> Array:
+        """Combines the values along some axes, in the type of `identity`."""
+        return lax.reduce(self.materialize(x).astype(identity.dtype), identity, combine, axes)
+
+    def pool(self, x: Array, window: Window, combine: Combine, identity: Any) -> Array:
         """Combines each window's cells, in the type of `identity`, one axis after another."""
         positions, pads = window.positions(x), window.pads(x)
         if window.size == x.shape[1:-1] and set(positions) == {1}:
             axes = tuple(range(1, x.ndim - 1))
-            cells = self.materialize(x).astype(identity.dtype)
-            return jnp.expand_dims(lax.reduce(cells, identity, combine, axes), axes)
+            return jnp.expand_dims(self.reduce(x, axes, combine, identity), axes)
         if sum(window.size) > MOST_TAPS:
             size, strides = (1, *window.size, 1), (1, *window.strides, 1)
             cells, pads = x.astype(identity.dtype), ((0, 0), *pads, (0, 0))
@@ -224,7 +227,7 @@ class Kernels:
     def _product(self, x: Array, w: Factor) -> Array:
         """`[..., K]` times `[K, N]`."""
         rows, outputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w.values.shape[-1]
-        is_cheaper_apart = outputs % _COLUMNS_PER_STEP == 0 and x.shape[-1] <= _SHORT_SUM
+        is_cheaper_apart = outputs % _COLUMNS_PER_STEP == 0 and x.shape[-1] <= SHORT_SUM
         if not (is_cheaper_apart and w.is_offset):
             sums = with_column_of_ones(functools.partial(self.dot, rows), w)
         else:

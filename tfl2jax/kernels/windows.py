@@ -28,6 +28,9 @@ class Window:
     def sized(self, size: Sequence[int]) -> "Window":
         return replace(self, size=tuple(size))
 
+    def transposed(self) -> "Window":
+        return Window(self.size[::-1], self.strides[::-1], self.dilations[::-1], self.padding)
+
     @property
     def spans(self) -> tuple[int, ...]:
         return tuple((n - 1) * d + 1 for n, d in zip(self.size, self.dilations, strict=True))

@@ -35,7 +35,7 @@ def convolve_depthwise(
     if one != 1 or outputs % x.shape[-1]:
         raise InputError("its filter must be [1, height, width, a multiple of the channels]")
     kernel = functools.partial(kernels.depthwise, window=window.sized(size))
-    return WeightedSum(kernel, math.prod(size))(x, w, bias, to)
+    return WeightedSum(kernel, math.prod(size), takes_int16=x.shape[-1] > 1)(x, w, bias, to)
 
 
 @linear_op("TRANSPOSE_CONV", channel_axis=0, operands="static int32, {w}, {x}, {bias}")

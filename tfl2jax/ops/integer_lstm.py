@@ -17,7 +17,7 @@ from tfl2jax.kernels import Factor, Kernels
 from tfl2jax.ops import recurrent
 from tfl2jax.ops.lstm import BASIC, CELL, FORGET, INPUT, OUTPUT, Weights, clipped, weight_slots
 from tfl2jax.ops.registry import op
-from tfl2jax.ops.schemes import as_factor, codes_of, unchanged
+from tfl2jax.ops.schemes import as_factor, codes_of, largest_sum, unchanged
 from tfl2jax.quant import Encoding, Quantized, fixed_point, functions, rounding
 from tfl2jax.quant.fixed_point import divide_toward_zero, multiply_16, shift_left, shift_right
 from tfl2jax.quant.functions import gate_sigmoid, gate_tanh
@@ -54,7 +54,8 @@ class _Cell:
         gates = self.weights.gates
         divisors = np.repeat([self.gate_scales[gate] for gate in gates], w.shape[0] // len(gates))
         sums = self.kernels.matmul(as_factor(x), as_factor(w), bias, unchanged)
-        return rounding.twice(sums, _ratio(w.scale, x.scale, divisors))
+        promise = rounding.Promise(largest_sum(w.shape[1], x, w, bias))
+        return rounding.twice(sums, _ratio(w.scale, x.scale, divisors), promise=promise)
 
     def gate(self, which: int, value: Array, cell: Array) -> Array:
         w = self.weights
@@ -70,6 +71,7 @@ class _Cell:
         added = self.gate(INPUT, sums[INPUT], cell) if INPUT in sums else 32767 - kept
         news = shift_right(added * self.gate(CELL, sums[CELL], cell), 30 + self.cell_power)
         cell = clipped((shift_right(kept * cell, 15) + news).clip(*INT16), self.cell_clip)
+        cell = self.kernels.materialize(cell)
         product = self.gate(OUTPUT, sums[OUTPUT], cell) * gate_tanh(cell, 15 + self.cell_power)
         return self.output(
             rounding.twice(product, np.float32(2.0**-30 / self.unprojected.scale))
@@ -140,7 +142,8 @@ def lstm(
 
     def step(carry: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
         sums = drive + unit.project(Quantized(carry[0], hidden.encoding), by_hidden, None)
-        codes, new_cell = unit.step(w.split(sums.clip(*INT16)), carry[1])
+        # The gates' lookups go one value at a time, and so would whatever is fused with them.
+        codes, new_cell = unit.step(w.split(kernels.materialize(sums.clip(*INT16))), carry[1])
         return (codes, new_cell), codes
 
     start = hidden.codes, cell.codes.astype(np.int32)

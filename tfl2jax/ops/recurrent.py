@@ -12,7 +12,7 @@ from tfl2jax.arrays import Array, namespace, varying_like
 from tfl2jax.kernels import Factor, Kernels
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops.registry import op
-from tfl2jax.ops.schemes import Operand, WeightedSum, as_factor, codes_of, unchanged
+from tfl2jax.ops.schemes import Operand, WeightedSum, as_factor, codes_of, largest_sum, unchanged
 from tfl2jax.quant import Output, Quantized
 from tfl2jax.quant.encoding import ACTIVATIONS
 
@@ -157,9 +157,17 @@ def bidirectional_rnn(
     return [*merged(forward, backward, merge_outputs), one, other]
 
 
-def _remembered(memory: Array, newest: Array) -> Array:
-    """`[batch, filters, time]`, moved on by one step."""
-    return jnp.concatenate([memory.reshape(*newest.shape, -1)[..., 1:], newest[..., None]], axis=-1)
+def _remembered(memory: Array, newest: Array, kernels: Kernels) -> Array:
+    """`[batch, filters * time]`, moved on by one step: all at once, as each filter's is short."""
+    moved = kernels.materialize(jnp.roll(memory.reshape(newest.shape[0], -1), -1, axis=1))
+    by_filter = moved.reshape(*newest.shape, -1)
+    last = np.int32(by_filter.shape[-1] - 1)
+    return lax.dynamic_update_index_in_dim(by_filter, newest, last, axis=2).reshape(moved.shape)
+
+
+def _filtered(recent: Array, by_time: Array, rank: int, kernels: Kernels) -> Array:
+    products = kernels.materialize(recent * by_time.reshape(1, -1))
+    return products.reshape(recent.shape[0], len(by_time) // rank, -1).sum(-1, products.dtype)
 
 
 @op(
@@ -179,11 +187,10 @@ def svdf(
     asymmetric_quantize_inputs: bool,
     kernels: Kernels,
 ) -> tuple[Array, Array]:
-    recent = _remembered(memory, Projector(kernels, asymmetric_quantize_inputs)(x, by_feature))
-    sums = (recent * real_values(by_time)).reshape(len(x), len(recent[0]) // rank, -1).sum(axis=-1)
-    return CELL_ACTIVATIONS[fused_activation_function](add_bias(sums, bias)), recent.reshape(
-        memory.shape
-    )
+    newest = Projector(kernels, asymmetric_quantize_inputs)(x, by_feature)
+    recent = _remembered(memory, newest, kernels)
+    sums = add_bias(_filtered(recent, real_values(by_time), rank, kernels), bias)
+    return CELL_ACTIVATIONS[fused_activation_function](sums), recent.reshape(memory.shape)
 
 
 @op(
@@ -207,10 +214,11 @@ def svdf_quantized(
     """LiteRT demands a fused ReLU here, and never applies it."""
     to = replace(to, activation=ACTIVATIONS["NONE"])
     features = kernels.matmul(as_factor(x), as_factor(by_feature), None, unchanged)
-    newest = replace(to, encoding=memory.encoding).codes(features, x.scale * by_feature.scale)
-    recent = _remembered(memory.codes, newest)
-    products = (memory.encoding.steps(recent) * by_time.steps).reshape(
-        x.shape[0], len(newest[0]) // rank, -1
+    limit = largest_sum(by_feature.shape[1], x, by_feature, None)
+    newest = replace(to, encoding=memory.encoding).codes(
+        features, x.scale * by_feature.scale, limit
     )
-    sums = add_bias(products.sum(axis=-1, dtype=np.int32), codes_of(bias))
+    recent = _remembered(memory.codes, newest, kernels)
+    sums = _filtered(memory.encoding.steps(recent), by_time.steps, rank, kernels)
+    sums = add_bias(sums, codes_of(bias))
     return to.codes(sums, memory.scale * by_time.scale), recent.reshape(memory.shape)

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tfl2jax.arrays import Array, extremes
 from tfl2jax.ir import Tensor
+from tfl2jax.kernels import Kernels
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, rounding
 
@@ -58,21 +59,36 @@ def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
         return lax.div(total, np.int64(max(count, 1))).astype(x.dtype)
 
 
+def total_of_codes(x: Quantized, axes: Sequence[int], keep_dims: bool, kernels: Kernels) -> Array:
+    total = kernels.reduce(x.codes, axes, lax.add, np.int32(0))
+    return jnp.expand_dims(total, axes) if keep_dims else total
+
+
+def _total_of_steps(x: Quantized, axes: Sequence[int], keep_dims: bool, kernels: Kernels) -> Array:
+    offset = jnp.asarray(_count(x.shape, axes), np.int32) * x.zero_point
+    return total_of_codes(x, axes, keep_dims, kernels) - offset
+
+
 @op("SUM", "T, static index -> T", T="q")
-def sum_quantized(x: Quantized, axes: Array, *, keep_dims: bool, to: Output) -> Array:
-    resolved = resolve_axes(axes, len(x.shape))
-    return to.codes(x.steps.sum(resolved, np.int32, keepdims=keep_dims), x.scale)
+def sum_quantized(
+    x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, to: Output
+) -> Array:
+    return to.codes(
+        _total_of_steps(x, resolve_axes(axes, len(x.shape)), keep_dims, kernels), x.scale
+    )
 
 
 @op("MEAN", "T, static index -> T", T="q")
-def mean_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
+def mean_quantized(
+    x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, out: Encoding
+) -> Array:
     resolved = resolve_axes(axes, len(x.shape))
     count = max(_count(x.shape, resolved), 1)
     # The division goes into the multiplier, after as long a shift as keeps it in range.
     mantissa, exponent = map(int, fixed_point.split_multiplier(x.scale / out.scale))
     shift = min(count.bit_length() - 1, 32, 31 + exponent)
     multiplier = np.int32((mantissa << shift) // count), np.int32(exponent - shift)
-    total = x.steps.sum(resolved, np.int32, keepdims=keep_dims)
+    total = _total_of_steps(x, resolved, keep_dims, kernels)
     return out.codes(rounding.twice_by(total, *multiplier))
 
 

@@ -85,6 +85,8 @@ class WeightedSum:
     """Whether a hybrid op applies the two scales one after the other, or their product."""
     wide: bool = True
     """Whether int16 operands without a bias have 64-bit sums. A bias says so by its type."""
+    takes_int16: bool = False
+    """Whether the kernel can multiply such operands as they are, into 32-bit sums."""
 
     def __call__(self, x: Operand, w: Operand, bias: Array | None, to: Output) -> Array:
         if bias is not None:
@@ -96,7 +98,7 @@ class WeightedSum:
         if not isinstance(x, Quantized):
             products = self.hybrid(x, w, to.conventions.on_the_fly)
             return to.activation(products if bias is None else products + bias)
-        limit = self.depth * x.limit * w.limit + _largest(bias)
+        limit = largest_sum(self.depth, x, w, bias)
 
         def requantize(sums: Array) -> Array:
             return to.codes(sums, per_channel(x.scale * w.scale, sums), limit)
@@ -129,7 +131,8 @@ class WeightedSum:
     def _by_bytes(self, x: Quantized, w: Quantized, bias: Array | None, dtype: Any) -> Array:
         """Only int8 products are fast, and exact everywhere, so int16 goes a byte at a time."""
         terms = [] if bias is None else [bias]
-        for x_byte, x_shift in _bytes_of(x):
+        is_whole = self.takes_int16 and self.depth * x.limit * w.limit < UNBOUNDED
+        for x_byte, x_shift in [(as_factor(x), 0)] if is_whole else _bytes_of(x):
             for w_byte, w_shift in _bytes_of(w):
                 with jax.enable_x64(False):
                     sums = self.kernel(x_byte, w_byte, None, finish=unchanged)
@@ -144,7 +147,8 @@ def _bytes_of(x: Quantized) -> Sequence[tuple[Factor, int]]:
     return [(high, 8), (Factor(x.codes.astype(np.uint8), x.zero_point & 255), 0)]
 
 
-def _largest(bias: Array | None) -> int:
-    if bias is None:
-        return 0
-    return UNBOUNDED if is_traced(bias) else int(abs(np.asarray(bias, float)).max(initial=0))
+def largest_sum(depth: int, x: Quantized, w: Quantized, bias: Array | None) -> int:
+    if is_traced(bias):
+        return UNBOUNDED
+    largest_bias = 0 if bias is None else int(abs(np.asarray(bias, float)).max(initial=0))
+    return depth * x.limit * w.limit + largest_bias

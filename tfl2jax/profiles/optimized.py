@@ -11,7 +11,8 @@ from jax import lax
 
 from tfl2jax.arrays import Array
 from tfl2jax.ir import Node, Tensor
-from tfl2jax.ops import binary, normalization
+from tfl2jax.kernels import Kernels
+from tfl2jax.ops import binary, normalization, reductions
 from tfl2jax.profiles.profile import Condition, Profile
 from tfl2jax.profiles.reference import has_plain_weights
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
@@ -146,10 +147,10 @@ def _pools_an_image(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
 
 
 @OPTIMIZED.overrides("MEAN", "q8", _pools_an_image)
-def mean(x: Quantized, _: Array, *, out: Encoding) -> Array:
+def mean(x: Quantized, _: Array, *, kernels: Kernels, out: Encoding) -> Array:
     """The bare codes' sum is rescaled, and the zero point's share is rounded by itself."""
     scale, out_scale = np.float32(x.scale), np.float32(out.scale)
-    sums = x.codes.sum((1, 2), np.int32, keepdims=True)
+    sums = reductions.total_of_codes(x, (1, 2), True, kernels)
     ratio = scale / (np.float32(x.shape[1] * x.shape[2]) * out_scale)
     share = fixed_point.round_away(np.float32(x.zero_point) * scale / out_scale)
     up, away = (way(sums, np.float64(ratio)) for way in (rounding.twice_up, rounding.twice))

@@ -180,12 +180,14 @@ def _takes_reduction(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
 
 @XNNPACK.overrides("SUM", "q8", _takes_reduction, is_mean=False)
 @XNNPACK.overrides("MEAN", "q8", _takes_reduction, is_mean=True)
-def total(x: Quantized, axes: Array, *, keep_dims: bool, is_mean: bool, out: Encoding) -> Array:
+def total(
+    x: Quantized, axes: Array, *, keep_dims: bool, is_mean: bool, kernels: Kernels, out: Encoding
+) -> Array:
     resolved = reductions.resolve_axes(axes, len(x.shape))
     count = np.float32(max(math.prod(x.shape[axis] for axis in resolved), 1))
     scale = _ratio(x, out) * (1 / count if is_mean else np.float32(1))
     offset = np.float32(out.zero_point) - count * np.float32(x.zero_point) * scale
-    sums = x.codes.sum(resolved, np.int32, keepdims=keep_dims)
+    sums = reductions.total_of_codes(x, resolved, keep_dims, kernels)
     return _from_real(sums.astype(np.float32) * scale, offset, out)
 
 

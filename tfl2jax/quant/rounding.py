@@ -95,7 +95,11 @@ def by_15_bits(
 ) -> Array:
     """A multiplier cut to 15 bits, so that `x` may take up to 48, and one rounding with ties up."""
     mantissa, exponent = fixed_point.split_multiplier(np.divide(scale, out_scale))
-    short = fixed_point.shorten(mantissa).astype(np.int64)
-    shift = 15 - exponent.astype(np.int64)
+    short = fixed_point.shorten(mantissa)
+    if promise.limit < UNBOUNDED and exponent.max() < -1:
+        # The low word lies wholly below the bit that decides the rounding.
+        high = fixed_point.high_word(x.astype(np.int32), short << 16)
+        return (high + (1 << (-2 - exponent))) >> (-1 - exponent)
+    short, shift = short.astype(np.int64), 15 - exponent.astype(np.int64)
     with jax.enable_x64(True):
         return ((x.astype(np.int64) * short + (1 << (shift - 1))) >> shift).astype(np.int32)
