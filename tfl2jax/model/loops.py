@@ -14,32 +14,40 @@ from jax import lax
 
 from tfl2jax.arrays import Array
 from tfl2jax.model.programs import Trace, aligned_empty, size_in_bytes
+from tfl2jax.model.stages import Stages
 
-_TILE_BYTES = 2**20
+_TILE_BYTES = 2**21
 """The largest value of a tile should stay in a core's cache."""
 _CHUNK_BYTES = 2**22
 _CHUNK_WORK_BYTES = 2**34
+_MOST_STAGED_STEPS = 32
 _SCRATCH = threading.local()
 
 Body = Callable[[Sequence[Array], Any, Any], tuple[Any, Any]]
-"""From the constants, a carry and one slice of the inputs to a carry and one slice of outputs."""
+"""From the constants, a carry and a tile of inputs to a carry and a tile of outputs."""
 
 
 class _Chunked:
-    """Runs a body over up to `length` slices."""
+    """Runs a body on up to `capacity` samples or steps, `tile` at a time."""
 
     def __init__(
         self,
         trace: Trace,
         body: Body,
-        length: int,
-        carry: Any,
-        inputs: Any,
-        outputs: Any,
+        tiling: tuple[int, int],
+        shapes: tuple[Any, Any, Any],
+        *,
         shares_cores: bool,
     ):
-        def stacked(value: Any) -> Any:
-            return jax.ShapeDtypeStruct((length, *value.shape), value.dtype)
+        """`shapes` are those of the carry, and of one sample's inputs and outputs."""
+        self._tile, self._capacity = tiling
+        self._lead = self._capacity // self._tile, self._tile
+        carry, (inputs, outputs) = (
+            shapes[0],
+            jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((*self._lead, *x.shape), x.dtype), shapes[1:]
+            ),
+        )
 
         def loop(constants: Sequence[Array], count: Array, carry: Any, inputs: Any) -> Any:
             def step(index: Array, both: Any) -> Any:
@@ -49,19 +57,25 @@ class _Chunked:
 
             if shares_cores and trace.backend.platform == "cpu":
                 count = lax.cond(count > 2, _on_a_pool_thread, lambda count: count, count)
-            empty = jax.tree.map(lambda x: jnp.zeros_like(stacked(x)), outputs)
+            empty = jax.tree.map(jnp.zeros_like, outputs)
             return lax.fori_loop(np.int32(0), count, step, (carry, empty))
-
-        arguments = np.int32(0), carry, jax.tree.map(stacked, inputs)
 
         @cachetools.cached({}, lock=threading.Lock())
         def program(device: Any) -> Any:
+            arguments = np.int32(0), carry, inputs
             return trace.compile(loop, *arguments, device=device, shares_cores=shares_cores)
 
         self.program = program
 
-    def __call__(self, device: Any, count: int, carry: Any, inputs: Any) -> Any:
-        return jax.block_until_ready(self.program(device)(np.int32(count), carry, inputs))
+    def __call__(self, device: Any, count: int, carry: Any, inputs: Any) -> tuple[Any, Any]:
+        """The inputs and the outputs are NumPy arrays that hold `count` samples."""
+        tiles = -(-count // self._tile)
+        staged = _staged(inputs, tiles * self._tile, self._capacity)
+        staged = jax.tree.map(lambda x: x.reshape(*self._lead, *x.shape[1:]), staged)
+        carry, results = jax.block_until_ready(self.program(device)(np.int32(tiles), carry, staged))
+        return carry, jax.tree.map(
+            lambda x: np.asarray(x).reshape(self._capacity, *x.shape[2:])[:count], results
+        )
 
 
 def _on_a_pool_thread(count: Array) -> Array:
@@ -79,23 +93,19 @@ class Loop:
 
     def __init__(self, trace: Trace, tiling: tuple[int, int] | None = None):
         self._trace, self.faults = trace, trace.faults
-        self.tile, self.capacity = tile, capacity = tiling or _tiling(trace)
-
-        def tiled(tree: Any) -> Any:
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct((tile, *x.shape), x.dtype), tree)
+        self.tile, self.capacity = tiling = tiling or _tiling(trace)
 
         def body(constants: Sequence[Array], _: None, inputs: Any) -> tuple[None, Any]:
             replay = functools.partial(trace.replay, constants, None)
-            if tile > 1:
-                return None, jax.vmap(replay, axis_size=tile)(inputs)
+            if tiling[0] > 1:
+                return None, jax.vmap(replay, axis_size=tiling[0])(inputs)
             # XLA turns a product with two leading axes of size 1 into a slow kind.
-            results = replay(jax.tree.map(lambda x: x[0], inputs))
-            return None, jax.tree.map(lambda x: jnp.expand_dims(x, 0), results)
+            return None, _as_one(replay(_first(inputs)))
 
-        edges = tiled(trace.arguments[1]), tiled(trace.results)
-        self._run = _Chunked(trace, body, capacity // tile, None, *edges, shares_cores=True)
+        shapes = None, trace.arguments[1], trace.results
+        self._run = _Chunked(trace, body, tiling, shapes, shares_cores=True)
 
-    def for_batches_of(self, count: int) -> "Loop":
+    def compiled_for(self, count: int) -> "Loop":
         """Batches that would leave a large tile mostly empty get a second, smaller program."""
         loop = self._small if self.tile >= 16 and count <= self.tile else self
         loop._run.program(self._trace.backend.device)
@@ -106,36 +116,42 @@ class Loop:
         return Loop(self._trace, (self.tile // 8, self.tile // 8 * 8))
 
     def __call__(self, device: Any, count: int, inputs: Any) -> Any:
-        """Takes and returns NumPy arrays that hold `count` samples."""
-        tiles, lead = -(-count // self.tile), (self.capacity // self.tile, self.tile)
-        staged = _staged(inputs, tiles * self.tile, self.capacity)
-        staged = jax.tree.map(lambda x: x.reshape(*lead, *x.shape[1:]), staged)
-        _, results = self._run(device, tiles, None, staged)
-        return jax.tree.map(
-            lambda x: np.asarray(x).reshape(self.capacity, *x.shape[2:])[:count], results
-        )
+        return self._run(device, count, None, inputs)[1]
 
 
 class Stream:
     """Up to `capacity` steps, each from the state that the one before has left."""
 
-    def __init__(self, trace: Trace):
+    def __init__(self, trace: Trace, stages: Stages | None):
         self.faults, (state, inputs) = trace.faults, trace.arguments
         self._device = trace.backend.device
         outputs = trace.results._replace(state=None)
         edges = 1 + sum(map(size_in_bytes, jax.tree.leaves((inputs, outputs))))
-        self.capacity = int(np.clip(_CHUNK_BYTES // 8 // edges, 1, 1024))
+        tile = min(_tiling(trace)[0], _MOST_STAGED_STEPS) if stages else 1
+        self.capacity = tile * max(min(_CHUNK_BYTES // 8 // edges, 1024) // tile, 1)
 
-        def body(constants: Sequence[Array], state: Any, inputs: Any) -> tuple[Any, Any]:
-            evaluation = trace.replay(constants, state, inputs)
-            return evaluation.state, evaluation._replace(state=None)
+        def body(constants: Sequence[Array], state: Any, steps: Any) -> tuple[Any, Any]:
+            if stages:
+                evaluation = stages.replay(constants, state, *steps)
+                return evaluation.state, evaluation._replace(state=None)
+            evaluation = trace.replay(constants, state, _first(steps[0]))
+            return evaluation.state, _as_one(evaluation._replace(state=None))
 
-        self._run = _Chunked(trace, body, self.capacity, state, inputs, outputs, shares_cores=False)
+        shapes = state, (inputs, np.True_), outputs
+        self._run = _Chunked(trace, body, (tile, self.capacity), shapes, shares_cores=False)
 
     def __call__(self, count: int, state: Any, inputs: Any) -> Any:
-        staged = _staged(inputs, count, self.capacity)
-        state, results = self._run(self._device, count, state, staged)
-        return jax.tree.map(lambda x: np.asarray(x)[:count], results)._replace(state=state)
+        steps = inputs, np.arange(self.capacity) < count
+        state, results = self._run(self._device, count, state, steps)
+        return results._replace(state=state)
+
+
+def _first(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)
+
+
+def _as_one(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.expand_dims(x, 0), tree)
 
 
 def _staged(inputs: Any, used: int, capacity: int) -> Any:
@@ -166,7 +182,7 @@ def _tiling(trace: Trace) -> tuple[int, int]:
         return max(capacity // 4, 1), max(capacity // 4, 1) * min(capacity, 4)
     # XLA packs the weights anew for each tile, so heavy ones are worth overflowing the cache for.
     weights = sum(map(size_in_bytes, trace.constants))
-    room = min(max(weights, _TILE_BYTES), 8 * _TILE_BYTES)
+    room = min(max(weights, _TILE_BYTES), 4 * _TILE_BYTES)
     tile = 1 << max(min(room // max(sizes), 256).bit_length() - 1, 0)
     # Each call faults its scratch memory in again, which several samples should share.
     chunk = min(max(2 * max(sizes), _CHUNK_BYTES), 8 * _CHUNK_BYTES)

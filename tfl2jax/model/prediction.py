@@ -157,7 +157,7 @@ def _jobs(
         sample, count = first_sample(runner.plan, stretch), count_of(stretch)
         size = 1
         if loop := runner.loop(sample):
-            loop = loop.for_batches_of(largest)
+            loop = loop.compiled_for(largest)
             tiles_each = -(-count // (loop.tile * runner.workers))
             size = min(max(tiles_each, 1) * loop.tile, loop.capacity)
         for start in range(0, max(count, 1), size):

@@ -100,13 +100,19 @@ class Trace:
         arrays, self._places = _bundled(closed.consts, longest)
         self.constants = [compiler.place(value, backend.device) for value in arrays]
 
-    def replay(self, constants: Sequence[Array], *arguments: Any) -> Any:
-        values = [
+    def unbundled(self, constants: Sequence[Array]) -> list[Array]:
+        """The jaxpr's own constants, from arrays like `self.constants`."""
+        return [
             constants[place] if span is None else lax.slice_in_dim(constants[place], *span)
             for place, span in self._places
         ]
-        results = sections.replay(self.jaxpr, values, jax.tree.leaves(arguments))
+
+    def structured(self, results: Sequence[Array]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.results), results)
+
+    def replay(self, constants: Sequence[Array], *arguments: Any) -> Any:
+        values = self.unbundled(constants)
+        return self.structured(sections.replay(self.jaxpr, values, jax.tree.leaves(arguments)))
 
     def compile(
         self, function: Callable[..., Any], *arguments: Any, device: Any, shares_cores: bool

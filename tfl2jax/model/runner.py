@@ -17,6 +17,7 @@ from tfl2jax.model import batching
 from tfl2jax.model.loops import Loop, Stream
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.programs import MOST_PROGRAMS, Single, Trace, put
+from tfl2jax.model.stages import Stages
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
 from tfl2jax.passes import segments
@@ -167,7 +168,12 @@ class Runner:
             trace = self._trace(self._whole, state, sample)
         except ValueNeededError:
             return None
-        return Stream(trace) if abstract(trace.results.state) == state else None
+        if abstract(trace.results.state) != state:
+            return None
+        if not Stages(trace).are_worthwhile():
+            return Stream(trace, None)
+        trace = self._trace(self._whole, state, sample, is_tiled=True)
+        return Stream(trace, Stages(trace))
 
     def _trace(
         self,

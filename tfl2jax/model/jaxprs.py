@@ -1,0 +1,56 @@
+"""Takes traces apart."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, Literal
+
+from tfl2jax import limits
+from tfl2jax.arrays import Array
+
+Values = dict[Any, Array]
+"""By variable."""
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def bound(jaxpr: Jaxpr, constants: Sequence[Array], arguments: Sequence[Array]) -> Values:
+    return dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+
+def value_of(atom: Any, values: Mapping[Any, Array]) -> Array:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def bytes_of(atoms: Iterable[Any]) -> int:
+    return sum(limits.size_in_bytes(atom.aval.shape, atom.aval.dtype) for atom in atoms)
+
+
+def last_reads(jaxpr: Jaxpr) -> dict[Any, int]:
+    """The place of the last equation to read each variable. Results are read after them all."""
+    places = {x: place for place, e in enumerate(jaxpr.eqns) for x in variables(e.invars)}
+    return places | dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
+
+
+def part(
+    whole: Jaxpr, equations: Sequence[Any], is_needed: Callable[[Any], bool] | None = None
+) -> Jaxpr:
+    """Some equations as a function, from all that they read to those results that are needed."""
+    written = dict.fromkeys(x for equation in equations for x in equation.outvars)
+    read = dict.fromkeys(x for e in equations for x in variables(e.invars) if x not in written)
+    names = whole.debug_info._replace(arg_names=None, result_paths=None)
+    return Jaxpr(
+        (),
+        list(read),
+        [x for x in written if not is_needed or is_needed(x)],
+        equations,
+        debug_info=names,
+    )
+
+
+def run(part: Jaxpr, values: Mapping[Any, Array]) -> Values:
+    results = jax.core.eval_jaxpr(part, (), *(values[x] for x in part.invars))
+    return dict(zip(part.outvars, results, strict=True))
