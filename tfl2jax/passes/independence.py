@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tfl2jax.ir import Graph
+from tfl2jax.ir import Graph, Node
 from tfl2jax.ops import find_rule
 
 Shapes = Mapping[int, tuple[int, ...]]
@@ -11,11 +11,12 @@ _KEEP_ORDER = frozenset(
     """
     ABS ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CAST CONCATENATION CONV_2D CONV_3D COS
     DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE DIV ELU EQUAL EXP EXPAND_DIMS FAKE_QUANT
-    FULLY_CONNECTED GELU GREATER HARD_SWISH L2_NORMALIZATION LEAKY_RELU LESS LOG LOGISTIC
-    LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 POW
+    FULLY_CONNECTED GELU GREATER HARD_SWISH LEAKY_RELU LESS LOG LOGISTIC
+    MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 POW
     PRELU QUANTIZE REDUCE_MAX REDUCE_MIN RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RESHAPE
-    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SELECT SELECT_V2 SIN SOFTMAX SPACE_TO_DEPTH SPLIT
-    SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK
+    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SELECT SELECT_V2 SIN SLICE SPACE_TO_DEPTH
+    SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV
+    UNPACK
     """.split()
 )
 """These cannot mix the entries of axis 0 without it showing in a shape."""
@@ -25,8 +26,7 @@ def are_independent(graph: Graph, of_one: Shapes, of_many: Shapes, count: int) -
     """From the shape of each input and computed tensor, for one sample and for `count`."""
 
     def leads_with_batch(index: int) -> bool:
-        lead, *rest = of_one[index]
-        return lead == 1 and bool(rest) and of_many[index] == (count, *rest)
+        return of_one[index][:1] == (1,) and of_many[index] == (count, *of_one[index][1:])
 
     batched, sizes = set(graph.inputs), set[int]()
     for node in graph.nodes:
@@ -37,9 +37,20 @@ def are_independent(graph: Graph, of_one: Shapes, of_many: Shapes, count: int) -
             if set(node.operands) & (batched | sizes):
                 sizes.update(node.outputs)
             continue
-        is_lookup = node.op == "GATHER" and node.inputs[0] not in batched
-        is_ordered = node.op in _KEEP_ORDER or (is_lookup and not node.options["batch_dims"])
-        if not is_ordered or (values & sizes).difference(rule.with_role(node, "static")):
+        takes_size = (values & sizes).difference(rule.with_role(node, "static"))
+        if takes_size or not _keeps_order(graph, node, batched, of_one):
             return False
         batched.update(node.outputs)
-    return batched >= set(graph.outputs) and all(of_one[i] and leads_with_batch(i) for i in batched)
+    return batched >= set(graph.outputs) and all(map(leads_with_batch, batched))
+
+
+def _keeps_order(graph: Graph, node: Node, batched: set[int], shapes: Shapes) -> bool:
+    if node.op in ("L2_NORMALIZATION", "LOG_SOFTMAX", "SOFTMAX"):
+        return len(shapes[node.outputs[0]]) > 1
+    if node.op == "GATHER":
+        return node.inputs[0] not in batched and not node.options["batch_dims"]
+    if node.op == "STRIDED_SLICE":
+        strides, options = graph.tensors[list(node.operands)[3]].data, node.options
+        takes_all = options["begin_mask"] & options["end_mask"] & ~options["ellipsis_mask"] & 1
+        return bool(takes_all) and strides is not None and strides[:1].tolist() == [1]
+    return node.op in _KEEP_ORDER
