@@ -1,6 +1,7 @@
 """The model that `load` returns."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -238,7 +239,7 @@ class Model:
         progress bar appears once the run has taken a few seconds.
         """
         results, total = self._predict(arrays, named, batch_size, progress)
-        joined = prediction.concatenate(self._plan, results, total)
+        joined = prediction.concatenate(self._plan, itertools.chain.from_iterable(results), total)
         return self._plan.result(joined or prediction.of_no_samples(self._runner, arrays, named))
 
     def predict_iter(
@@ -250,7 +251,8 @@ class Model:
         **named: Any,
     ) -> Iterator[Any]:
         """Like `predict`, but yields the results batch by batch, in order."""
-        return map(self._plan.result, self._predict(arrays, named, batch_size, progress)[0])
+        results, _ = self._predict(arrays, named, batch_size, progress)
+        return (self._plan.result(prediction.concatenate(self._plan, shares)) for shares in results)
 
     def _predict(
         self,
@@ -258,7 +260,7 @@ class Model:
         named: Mapping[str, Any],
         batch_size: int | None,
         progress: bool | None,
-    ) -> tuple[Iterator[prediction.Arrays], int | None]:
+    ) -> tuple[Iterator[list[prediction.Arrays]], int | None]:
         self._refuse_streaming()
         batches, total = prediction.batches(self._runner, arrays, named, batch_size)
         return prediction.with_progress(

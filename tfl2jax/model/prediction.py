@@ -68,7 +68,7 @@ def mapped(runner: Runner, inputs: Sequence[Input]) -> Arrays:
     ]
     size = _batch_size(runner, batch) if count else 1
     parts = (sliced(batch, start, start + size) for start in range(0, count or 1, size))
-    return concatenate(runner.plan, run(runner, parts), count)
+    return concatenate(runner.plan, itertools.chain.from_iterable(run(runner, parts)), count)
 
 
 def of_no_samples(runner: Runner, positional: Sequence[Any], named: Mapping[str, Any]) -> Arrays:
@@ -76,19 +76,19 @@ def of_no_samples(runner: Runner, positional: Sequence[Any], named: Mapping[str,
     plan = runner.plan
     if not all(map(holds_samples, (*positional, *named.values()))):
         positional, named = [None if optional else [] for optional in plan.is_optional], {}
-    (outputs,) = run(runner, [Samples(plan, arguments.bind(plan, positional, named)).read(0, 0)])
-    return outputs
+    empty = Samples(plan, arguments.bind(plan, positional, named)).read(0, 0)
+    return concatenate(plan, next(run(runner, [empty])))
 
 
-def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[Arrays]:
-    """The outputs for each batch, in order."""
+def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[list[Arrays]]:
+    """For each batch, in order, the outputs of its shares. They may lie in JAX's memory."""
     pool = _pool(runner.workers)
     in_flight: deque[list[Future[Arrays]]] = deque()
 
-    def oldest() -> Arrays:
-        outputs = concatenate(runner.plan, [job.result() for job in in_flight[0]])
+    def oldest() -> list[Arrays]:
+        shares = [narrowed_on_host(runner.plan, job.result()) for job in in_flight[0]]
         in_flight.popleft()
-        return [np.asarray(narrowed(runner.plan, *output)) for output in enumerate(outputs)]
+        return shares
 
     try:
         seen, largest, devices = 0, 0, itertools.cycle(runner.devices)
@@ -110,13 +110,17 @@ def _pool(workers: int) -> ThreadPoolExecutor:
 
 
 def with_progress(
-    results: Iterator[Arrays], total: int | None, show: bool | None
-) -> Iterator[Arrays]:
+    results: Iterator[list[Arrays]], total: int | None, show: bool | None
+) -> Iterator[list[Arrays]]:
     delay = _QUIET_SECONDS if show is None else 0
     with tqdm(total=total, unit=" samples", delay=delay, disable=show is False) as bar:
-        for outputs in results:
-            bar.update(len(outputs[0]))
-            yield outputs
+        for shares in results:
+            bar.update(sum(len(outputs[0]) for outputs in shares))
+            yield shares
+
+
+def narrowed_on_host(plan: Plan, outputs: Arrays) -> Arrays:
+    return [np.asarray(narrowed(plan, *output)) for output in enumerate(outputs)]
 
 
 def concatenate(plan: Plan, parts: Iterable[Arrays], total: int | None = None) -> Arrays:

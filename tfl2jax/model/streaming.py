@@ -11,7 +11,7 @@ from tfl2jax.errors import InputError
 from tfl2jax.model import arguments, batching, prediction
 from tfl2jax.model.datasets import Batch
 from tfl2jax.model.plan import Plan
-from tfl2jax.model.runner import Runner, narrowed
+from tfl2jax.model.runner import Runner
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
 
@@ -72,4 +72,4 @@ def scan(runner: Runner, state: State, steps: Batch) -> tuple[prediction.Arrays,
             parts.append(results)
             state, start, done = after or {}, start + count, done + count
     outputs = prediction.concatenate(plan, parts) if plan.outputs else []
-    return [np.asarray(narrowed(plan, *output)) for output in enumerate(outputs)], state
+    return prediction.narrowed_on_host(plan, outputs), state
