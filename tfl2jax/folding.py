@@ -57,9 +57,10 @@ def deferred(rule: Rule, node: Node, values: Mapping[int, Array]) -> dict[int, A
 
 
 def check_growth(operands: Sequence[Any], results: Iterable[Any]) -> None:
+    operand_bytes = _bytes(operands)
     for x in results:
-        if _bytes([x]) > limits.TENSOR_BYTES:
-            limits.check_result(x.shape, x.dtype, _bytes(operands))
+        if not isinstance(x, str):
+            limits.check_result(x.shape, x.dtype, operand_bytes)
 
 
 def _free_operands(rule: Rule, node: Node) -> list[int]:

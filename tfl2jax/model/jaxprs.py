@@ -1,6 +1,6 @@
 """Takes traces apart."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,17 +35,15 @@ def last_reads(jaxpr: Jaxpr) -> dict[Any, int]:
     return places | dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
 
 
-def part(
-    whole: Jaxpr, equations: Sequence[Any], is_needed: Callable[[Any], bool] | None = None
-) -> Jaxpr:
-    """Some equations as a function, from all that they read to those results that are needed."""
+def part(whole: Jaxpr, equations: Sequence[Any], needed: Container[Any] | None = None) -> Jaxpr:
+    """Some equations as a function, from all that they read to all, or the needed, results."""
     written = dict.fromkeys(x for equation in equations for x in equation.outvars)
     read = dict.fromkeys(x for e in equations for x in variables(e.invars) if x not in written)
     names = whole.debug_info._replace(arg_names=None, result_paths=None)
     return Jaxpr(
         (),
         list(read),
-        [x for x in written if not is_needed or is_needed(x)],
+        [x for x in written if needed is None or x in needed],
         equations,
         debug_info=names,
     )

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tfl2jax import limits
 from tfl2jax.arrays import Array
-from tfl2jax.model.programs import Trace, aligned_empty, size_in_bytes
+from tfl2jax.model.programs import Trace, aligned_empty
 from tfl2jax.model.stages import Stages
 
 _TILE_BYTES = 2**21
@@ -126,7 +127,7 @@ class Stream:
         self.faults, (state, inputs) = trace.faults, trace.arguments
         self._device = trace.backend.device
         outputs = trace.results._replace(state=None)
-        edges = 1 + sum(map(size_in_bytes, jax.tree.leaves((inputs, outputs))))
+        edges = 1 + _bytes_in((inputs, outputs))
         tile = min(_tiling(trace)[0], _MOST_STAGED_STEPS) if stages else 1
         self.capacity = tile * max(min(_CHUNK_BYTES // 8 // edges, 1024) // tile, 1)
 
@@ -144,6 +145,10 @@ class Stream:
         steps = inputs, np.arange(self.capacity) < count
         state, results = self._run(self._device, count, state, steps)
         return results._replace(state=state)
+
+
+def _bytes_in(tree: Any) -> int:
+    return sum(limits.size_in_bytes(x.shape, x.dtype) for x in jax.tree.leaves(tree))
 
 
 def _first(tree: Any) -> Any:
@@ -175,13 +180,13 @@ def _staged(inputs: Any, used: int, capacity: int) -> Any:
 
 def _tiling(trace: Trace) -> tuple[int, int]:
     """How many samples to compute at once, and how many to hand over in one call."""
-    sizes = [1, *trace.stored_bytes()]
-    edges = 1 + sum(map(size_in_bytes, jax.tree.leaves((trace.arguments, trace.results))))
+    sizes = [1, *trace.stored_bytes]
+    edges = 1 + _bytes_in((trace.arguments, trace.results))
     if trace.backend.platform != "cpu":
         capacity = max(min(2**26 // edges, 2**29 // max(sizes), 4096), 1)
         return max(capacity // 4, 1), max(capacity // 4, 1) * min(capacity, 4)
     # XLA packs the weights anew for each tile, so heavy ones are worth overflowing the cache for.
-    weights = sum(map(size_in_bytes, trace.constants))
+    weights = _bytes_in(trace.constants)
     room = min(max(weights, _TILE_BYTES), 4 * _TILE_BYTES)
     tile = 1 << max(min(room // max(sizes), 256).bit_length() - 1, 0)
     # Each call faults its scratch memory in again, which several samples should share.

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
-from tfl2jax.model import sections
+from tfl2jax.model import jaxprs, rolling, sections
 
 MOST_PROGRAMS = 32
 """How many input shapes a model remembers."""
@@ -94,6 +94,9 @@ class Trace:
         self.has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
         checked = functools.partial(function, faults=self.faults)
         closed, self.results = jax.make_jaxpr(checked, return_shape=True)(*arguments)
+        self.stored_bytes = [jaxprs.bytes_of([x]) for e in closed.jaxpr.eqns for x in e.outvars]
+        """The size of each value that the function computes."""
+        closed = rolling.rolled(closed)
         self.jaxpr = closed.jaxpr
         # A slice of a bundle may be one more kernel to compile, of which a long program has enough.
         longest = 0 if sections.is_long(self.jaxpr) else _LONGEST_BUNDLED
@@ -126,12 +129,6 @@ class Trace:
             executable = self.compiler.compile(function, (constants, *arguments), device, options)
         return functools.partial(executable, constants)
 
-    def stored_bytes(self) -> list[int]:
-        """The size of each value that the function computes."""
-        return [
-            size_in_bytes(value.aval) for equation in self.jaxpr.eqns for value in equation.outvars
-        ]
-
 
 def _bundled(constants: Sequence[Array], longest: int) -> tuple[list[Array], list[tuple[int, Any]]]:
     """Joins the vectors of each type, since every argument adds to the time of a call.
@@ -156,10 +153,6 @@ def _bundled(constants: Sequence[Array], longest: int) -> tuple[list[Array], lis
     for dtype, (place, content) in bundles.items():
         arrays[place] = np.frombuffer(content, dtype)
     return arrays, places
-
-
-def size_in_bytes(value: Any) -> int:
-    return int(math.prod(value.shape) * value.dtype.itemsize)
 
 
 class Single:
