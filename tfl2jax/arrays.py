@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -30,6 +31,12 @@ def is_symbolic(*values: object) -> bool:
 def namespace(*values: object) -> Namespace:
     """NumPy where it will do. Under `jit`, `jax.numpy` would turn a known value into a tracer."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def traced_once(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a few steps that most ops repeat: JAX then records one call, which is much quicker."""
+    jitted = jax.jit(function)
+    return lambda *values: (jitted if is_traced(*values) else function)(*values)
 
 
 def extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:

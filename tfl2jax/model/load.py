@@ -8,6 +8,7 @@ from tfl2jax.errors import BackendError
 from tfl2jax.model import blueprint, effects, files
 from tfl2jax.model.model import Model
 from tfl2jax.model.plan import OutputNames, Plan, Settings, find_outputs
+from tfl2jax.model.programs import without_collecting
 from tfl2jax.options import Options, backend_list
 from tfl2jax.passes import validate
 from tfl2jax.passes.custom import CustomOps
@@ -47,15 +48,14 @@ def load(
     parsed = Options.parse(options)
     effects.on_process(parsed)
     backend = choose(parsed.backends if backends is None else _listed(backends), parsed)
-    name, module = files.read_source(source)
-    with files.blaming(name):
-        validate.check_storage(module)
-        shared, weights = blueprint.split(name, module, arithmetic, custom_ops or {})
-    tensors = None if outputs is None else find_outputs(shared, signature, outputs)
-    plan = Plan(
-        shared,
-        Settings(backend, parsed.without("backends"), signature, tensors, float_io, strict_shapes),
-    )
+    with without_collecting():
+        name, module = files.read_source(source)
+        with files.blaming(name):
+            validate.check_storage(module)
+            shared, weights = blueprint.split(name, module, arithmetic, custom_ops or {})
+        tensors = None if outputs is None else find_outputs(shared, signature, outputs)
+        rest = parsed.without("backends")
+        plan = Plan(shared, Settings(backend, rest, signature, tensors, float_io, strict_shapes))
     effects.on_plan(parsed, plan)
     return Model(plan, weights)
 

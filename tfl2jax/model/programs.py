@@ -4,13 +4,14 @@ Kernels pack known weights in NumPy while they are traced. The packed arrays end
 constants, which are lifted out here and put on the device once.
 """
 
+import contextlib
 import functools
+import gc
 import hashlib
 import math
-import re
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cachetools
@@ -39,6 +40,18 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
     """XLA:CPU uses such an array in place, where it would copy any other."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Loading and tracing make many objects that stay alive, which the collector keeps visiting."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Compiler:
@@ -70,7 +83,8 @@ class Compiler:
             lowered = jax.jit(function).lower(*arguments)
         digest = hashlib.sha256(lowered.as_text().encode()).digest()
         # The text leaves out the arguments that are not used, so it does not say which are.
-        used = re.findall(r'%arg\d+: [^%]*?loc\("([^"]*)"\)', lowered.as_text(debug_info=True))
+        module: Any = lowered.compiler_ir()
+        used = [str(argument.location) for argument in module.body.operations[0].arguments]
         shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(arguments))
         key = digest, tuple(used), shapes, lowered.in_tree, lowered.out_tree, device, str(options)
         with self._lock:
@@ -125,7 +139,7 @@ class Trace:
         if device != self.backend.device:
             constants = [self.compiler.place(value, device) for value in constants]
         options = self.backend.compiler_options(shares_cores=shares_cores)
-        with jax.enable_x64(self.has_64_bits):
+        with jax.enable_x64(self.has_64_bits), without_collecting():
             executable = self.compiler.compile(function, (constants, *arguments), device, options)
         return functools.partial(executable, constants)
 

@@ -1,4 +1,4 @@
-"""Turns the repeated blocks of a very long trace into a loop, so that each kind compiles once.
+"""Turns the repeated blocks of a long trace into a loop, so that each kind compiles once.
 
 Quantized blocks are alike but for their weights and scales, which the loop reads from tables.
 """
@@ -16,12 +16,11 @@ from jax import lax
 from jax.extend.core import Jaxpr, Literal, Var
 
 from tfl2jax.arrays import Array
-from tfl2jax.model import jaxprs
+from tfl2jax.model import jaxprs, sections
 from tfl2jax.model.jaxprs import Values
 
-_MOST_UNROLLED = 2**14
 _SHORTEST, _LONGEST = 32, 1024
-"""Of a block. These three count equations."""
+"""Of a block. Both count equations."""
 _MOST_CARRIED = 8
 _HEAVY_BYTES = 2**18
 """The loop copies a block's weights out of their table, which heavier ones cannot afford."""
@@ -37,7 +36,7 @@ class _Block(NamedTuple):
 def rolled(closed: Any) -> Any:
     """Takes and returns what `jax.make_jaxpr` does."""
     jaxpr = closed.jaxpr
-    if len(jaxpr.eqns) <= _MOST_UNROLLED or jaxpr.effects:
+    if not sections.is_long(jaxpr) or jaxpr.effects:
         return closed
 
     def replay(*arguments: Array) -> list[Array]:

@@ -16,7 +16,7 @@ from tfl2jax.kernels import PORTABLE
 from tfl2jax.model import batching
 from tfl2jax.model.loops import Loop, Stream
 from tfl2jax.model.plan import Evaluation, Plan
-from tfl2jax.model.programs import MOST_PROGRAMS, Single, Trace, put
+from tfl2jax.model.programs import MOST_PROGRAMS, Single, Trace, put, without_collecting
 from tfl2jax.model.stages import Stages
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
@@ -40,7 +40,7 @@ def _per_shapes(method: Callable[..., R]) -> Callable[..., R]:
         key = method, structure, *[(x.shape, x.dtype) for x in leaves]
         with self._lock:
             if key not in self._built:
-                with jax.enable_x64(self.plan.needs_64_bits):
+                with jax.enable_x64(self.plan.needs_64_bits), without_collecting():
                     self._built[key] = method(self, *abstract(arguments))
             built: R = self._built[key]
         return built

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfl2jax.arrays import Array, namespace
+from tfl2jax.arrays import Array, namespace, traced_once
 from tfl2jax.quant import fixed_point
 from tfl2jax.quant.fixed_point import INT32_MAX, INT32_MIN
 
@@ -50,10 +50,18 @@ def twice_by(x: Array, mantissa: Array, exponent: Array, promise: Promise = NO_P
     # With two spare bits, the high word keeps one bit below the first rounding. Both roundings
     # then become one sum and one shift, and the low word is not needed.
     right = np.minimum(right, 30)
-    total = fixed_point.high_word(x << uniform(left + 2), mantissa) + ((1 << right) | 1)
-    if not promise.rectified and right.any():
-        total = total + ((x >> 31) & uniform(np.where(right > 0, -2, 0).astype(np.int32)))
-    return total >> (right + 1)
+    needs_nudge = not promise.rectified and right.any()
+    nudge = uniform(np.where(right > 0, -2, 0).astype(np.int32)) if needs_nudge else None
+    return _by_high_word(x, uniform(left + 2), mantissa, (1 << right) | 1, nudge, right + 1)
+
+
+@traced_once
+def _by_high_word(
+    x: Array, left: Array, mantissa: Array, half: Array, nudge: Array | None, right: Array
+) -> Array:
+    """`nudge` is added where `x` is negative."""
+    total = fixed_point.high_word(x << left, mantissa) + half
+    return (total if nudge is None else total + ((x >> 31) & nudge)) >> right
 
 
 def uniform(channels: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfl2jax.arrays import Array, namespace
+from tfl2jax.arrays import Array, namespace, traced_once
 from tfl2jax.ir import code_range
 from tfl2jax.quant.encoding import Encoding, Quantized
 from tfl2jax.quant.fixed_point import round_away, x86_int32
@@ -15,6 +15,7 @@ from tfl2jax.quant.fixed_point import round_away, x86_int32
 HostFunction = Callable[[Array], Array]
 
 
+@traced_once
 def look_up(table: Array, index: Array) -> Array:
     """`table[index]`, for int32 indices that are known to lie inside it."""
     if (xp := namespace(index)) is np:
