@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfl2jax
-from tfl2jax import FormatError, folding, ir, limits
+from tfl2jax import FormatError, ir, limits
 from tfl2jax.errors import LimitError
 from tfl2jax.formats import flatbuffer
 from tfl2jax.formats.dialects import TFLITE
@@ -195,7 +195,7 @@ def test_sizes_that_a_file_computes(how):
 
 
 def test_large_weights_stay_quantized(monkeypatch):
-    monkeypatch.setattr(folding, "_FOLDED_BYTES", 2**14)
+    monkeypatch.setattr(limits, "FOLDED_BYTES", 2**14)
     net, codes = Net(), np.arange(128 * 128).reshape(128, 128).astype(np.int8)
     w = net.add("DEQUANTIZE", net.constant(codes, q=(0.5, 0)), type="float32")
     model = tfl2jax.load(

@@ -15,8 +15,6 @@ from tfl2jax.ir import Graph, Node
 from tfl2jax.kernels import PORTABLE
 from tfl2jax.ops import Rule
 
-_FOLDED_BYTES = 2**27
-"""Past this, weights stay as small as they are stored, and each call unpacks them."""
 _SMALL_BYTES = 2**12
 
 
@@ -46,7 +44,7 @@ class Budget:
             limits.check_result(x.shape, x.dtype)
         if (size := _bytes(results)) <= _SMALL_BYTES:
             return True
-        is_allowed = self._spent + size <= _FOLDED_BYTES
+        is_allowed = self._spent + size <= limits.FOLDED_BYTES
         self._spent += size * is_allowed
         return is_allowed
 

@@ -19,6 +19,8 @@ GROWTH = 2**10
 """A result may be larger than that while it is at most this many times its operands."""
 UNSTORED_BYTES = 2**30
 """Of all sparse constants and variables together, and of what compressed files unpack to."""
+FOLDED_BYTES = 2**27
+"""Past this, weights stay as small as they are stored, and each call unpacks them."""
 PADDED_PIXELS = 2**22
 """Of a small picture under a large window."""
 STRIDES = 2**16

@@ -92,8 +92,10 @@ def split(
                 computed = computed.mapped(_REAL_FORMS[chosen])
         except (ValueError, ArithmeticError) as error:
             raise FormatError(f"its quantization does not fit its tensors: {error}") from error
-    elif module.dialect == "circle":
-        computed = computed.mapped(circle.with_float_islands)
+    else:
+        if module.dialect == "circle":
+            computed = computed.mapped(circle.with_float_islands)
+        computed = computed.mapped(rewrites.with_packed_dense_weights)
     weights = params.find_params(computed)
     stored, computed = (params.without_params(form, weights) for form in (module, computed))
     layout = {at: (value.shape, value.dtype) for at, value in weights.items()}

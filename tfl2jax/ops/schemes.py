@@ -62,6 +62,12 @@ def as_factor(x: Quantized) -> Factor:
     return Factor(x.codes, x.zero_point)
 
 
+def checked_bias(bias: Array | None, outputs: int) -> Array | None:
+    if bias is not None and bias.size != outputs:
+        raise InputError("its bias needs one entry for each output channel")
+    return None if bias is None else bias.reshape(-1)
+
+
 def unchanged(sums: Array) -> Array:
     return sums
 
@@ -89,10 +95,7 @@ class WeightedSum:
     """Whether the kernel can multiply such operands as they are, into 32-bit sums."""
 
     def __call__(self, x: Operand, w: Operand, bias: Array | None, to: Output) -> Array:
-        if bias is not None:
-            bias = bias.reshape(-1)
-            if bias.size * self.depth != math.prod(w.shape):
-                raise InputError("its bias needs one entry for each output channel")
+        bias = None if bias is None else checked_bias(bias, math.prod(w.shape) // self.depth)
         if not isinstance(w, Quantized):
             return self.kernel(Factor(x), Factor(w), bias, finish=to.activation)
         if not isinstance(x, Quantized):

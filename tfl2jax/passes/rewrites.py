@@ -1,10 +1,13 @@
 """Replaces what converters spell in a roundabout way by what they mean."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from tfl2jax.ir import Graph, Node
+from tfl2jax import limits
+from tfl2jax.ir import Graph, Node, Tensor
+from tfl2jax.ops import find_rule
 
 _HYBRID_OPS = ("CONV_2D", "FULLY_CONNECTED", "SVDF", "RNN", "LSTM")
 
@@ -53,6 +56,38 @@ def _as_list_write(graph: Graph, writers: dict[int, Node], node: Node) -> Node |
                         "DYNAMIC_UPDATE_SLICE", (x, item, sizes), node.outputs, index=node.index
                     )
     return None
+
+
+def with_packed_dense_weights(graph: Graph) -> Graph:
+    """Dense layers read their weights as they are stored, if as floats they would be too large."""
+    packed = {
+        node.outputs[0]: node.inputs[0]
+        for node in graph.nodes
+        if node.op == "DEQUANTIZE"
+        and find_rule(graph, node)
+        and _is_packed(*graph.tensors_of(node)[0])
+    }
+    if 4 * sum(math.prod(graph.tensors[index].shape) for index in packed) <= limits.FOLDED_BYTES:
+        return graph
+
+    def direct(node: Node) -> Node:
+        if node.op != "FULLY_CONNECTED" or not find_rule(graph, node):
+            return node
+        x, w, *bias = node.inputs
+        if w not in packed:
+            return node
+        return replace(
+            node, inputs=(x, packed[w], *bias), options={**node.options, "unpacks": True}
+        )
+
+    return replace(graph, nodes=tuple(map(direct, graph.nodes)))
+
+
+def _is_packed(w: Tensor | None) -> bool:
+    if not (w and w.is_constant and len(w.shape) == 2) or w.sparsity or w.block_quantization:
+        return False
+    by_row = w.quantization is not None and w.quantization.axis in (None, 0)
+    return w.type == "float16" or (by_row and w.type in ("int4", "int8", "uint8"))
 
 
 def with_signed_hybrid_weights(graph: Graph) -> Graph:

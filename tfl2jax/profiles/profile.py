@@ -59,7 +59,8 @@ class Profile:
         if (rule := find_rule(graph, node)) is None:
             return None
         inputs, outputs = graph.tensors_of(node)
-        if not outputs or (scheme := scheme_of(inputs, outputs[0])) is None:
+        is_float = not outputs or "unpacks" in node.options
+        if is_float or (scheme := scheme_of(inputs, outputs[0])) is None:
             return rule
         for variant in self.variants.get(node.op, ()):
             if scheme in variant.schemes and (

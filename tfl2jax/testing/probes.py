@@ -73,7 +73,8 @@ def kind_of(model: Model) -> str:
             reads = any(t and "float" in t.type and not t.is_constant for t in inputs)
             writes = ["float" in t.type or "complex" in t.type for t in outputs]
             has_floats |= any(writes) and node.op != "DEQUANTIZE"
-            is_hybrid = any(t and (t.is_quantized or t.block_quantization) for t in inputs)
+            has_codes = any(t and (t.is_quantized or t.block_quantization) for t in inputs)
+            is_hybrid = has_codes and "unpacks" not in node.options
             is_discrete = not all(writes) and node.op not in ("SHAPE", "RANK", "WHILE")
             decides |= reads and (is_hybrid or is_discrete)
             decides |= node.op in (*_DECIDING_OPS, _ARGMAX_POOL)
