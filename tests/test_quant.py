@@ -56,6 +56,14 @@ def test_a_promise_changes_no_result_that_is_kept(scale, limit, rectified):
         assert np.maximum(rounding.twice(x, scale, promise=promise), floor).tolist() == expected
 
 
+@given(scales, st.lists(words.filter(lambda x: x > -(2**31)), min_size=1))
+def test_wide_sums_that_fit_a_word_round_as_any_others(scale, values):
+    ties = np.round((np.arange(-20, 20)[:, None] + 0.5) / scale) + np.arange(-2, 3)
+    x = np.int64(np.clip([*ties.ravel(), *values], 1 - 2**31, 2**31 - 1))
+    promised = rounding.by_15_bits(x, scale, promise=rounding.Promise(2**31 - 1))
+    assert promised.tolist() == rounding.by_15_bits(x, scale).tolist()
+
+
 def test_float64_rounding_differs_from_double_rounding_on_ties():
     x = np.int32([-3, -1, 1, 3, 5])
     assert on_host_and_jitted(lambda x: rounding.in_float64(x, 0.5), x) == [-2, -1, 1, 2, 3]

@@ -12,7 +12,7 @@ from building import Net, dense_net, file_of, quantized_net
 from checking import assert_equal, compilations
 
 import tfl2jax
-from tfl2jax.model import programs, sections, tiling
+from tfl2jax.model import programs, tiling
 from tfl2jax.testing import samples
 
 
@@ -79,16 +79,42 @@ def test_a_free_batch_whose_samples_mix_is_not_split(op):
     assert_equal(model(data), data - by_op[op])
 
 
-def test_a_program_in_sections_gives_the_same_results(monkeypatch):
-    file = file_of(quantized_net())
-    whole = tfl2jax.load(file, outputs=["features", "scores"], float_io=True)
-    (images,) = samples.seeded(whole.inputs, 3)
-    expected = whole(images[0]), whole.predict(images)
-    monkeypatch.setattr(sections, "_MOST_UNDIVIDED", 0)
-    monkeypatch.setattr(sections, "_LENGTH", 8)
-    cut = tfl2jax.load(file, outputs=["features", "scores"], float_io=True)
-    assert_equal(cut(images[0]), expected[0])
-    assert_equal(cut.predict(images), expected[1])
+def sliced(x, net, stride):
+    bounds = (net.constant(n, "int32") for n in ([0, 1], [0, 0], [stride, 1]))
+    return net.add("STRIDED_SLICE", x, *bounds, shape=(None, 1), begin_mask=1, end_mask=3)
+
+
+def totals(x, net, op):
+    sums = net.add("SUM", x, net.constant([1], "int32"), shape=(None,))
+    return net.add(op, sums, shape=(None,), **({"beta": 0.0} if op == "SOFTMAX" else {}))
+
+
+@pytest.mark.parametrize(
+    ("build", "how", "expected", "is_split"),
+    [
+        (sliced, 1, [[2], [4]], True),
+        (sliced, -1, [[4], [2]], False),
+        (totals, "NEG", [-3, -7], True),
+        (totals, "SOFTMAX", [0.5, 0.5], False),
+    ],
+)
+def test_a_free_batch_through_slices_and_scalars(build, how, expected, is_split):
+    net, data = Net(), np.float32([[1, 2], [3, 4]])
+    model = tfl2jax.load(file_of(net.returning(build(net.input("float32", (None, 2)), net, how))))
+    assert model._runner.is_batch([data]) == is_split
+    assert_equal(model(data), np.float32(expected))
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_garbage_collector_is_left_as_it_was(is_on):
+    (gc.enable if is_on else gc.disable)()
+    try:
+        tfl2jax.load(file_of(dense_net([[1, 2]], [3]))).predict([[1, 2]])
+        with pytest.raises(tfl2jax.FormatError):
+            tfl2jax.load(b"no model")
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()
 
 
 def test_a_variable_on_both_sides_of_a_shape_that_depends_on_data():

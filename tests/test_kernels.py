@@ -1,0 +1,80 @@
+"""The CPU's strategies against the portable ones, on the shapes at which they change."""
+
+import jax
+import numpy as np
+from checking import assert_equal
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from tfl2jax.kernels import PORTABLE, CpuKernels, Factor, Window
+
+cpus = st.sampled_from([CpuKernels(lanes=8), CpuKernels(lanes=16)])
+seeds = st.integers(0, 2**16).map(np.random.default_rng)
+
+
+def factor(random, dtype, shape, zero_points=()):
+    """Small whole numbers, whose sums are exact in floats too."""
+    lowest = 0 if dtype == "uint8" else -127
+    values = random.integers(lowest, lowest + 255, shape).astype(dtype)
+    if dtype == "float32" or random.random() < 0.4:
+        return Factor(values)
+    zero_point = random.integers(lowest, lowest + 255, zero_points, np.int32)
+    return Factor(values, zero_point if zero_points else int(zero_point))
+
+
+def picture_and_window(random):
+    """Half of the windows are the usual 3 x 3, and some pictures are one column."""
+    size, strides, dilations = random.choice([1, 1, 2, 3], (3, 2)).tolist()
+    if random.random() < 0.5:
+        size, dilations = (3, 3), (1, 1)
+    picture = random.integers(8, 24, 2).tolist()
+    if random.random() < 0.2:
+        picture, size = (70, 1), (size[0], 1)
+    window = Window(
+        *map(tuple, (size, strides, dilations)), random.choice(["SAME", "VALID"]).item()
+    )
+    return (random.choice([1, 2]).item(), *picture), window
+
+
+def assert_same_sums(cpu, method, x, w, window):
+    def sums(kernels):
+        def compute(values):
+            return getattr(kernels, method)(x._replace(values=values), w, None, window, lambda s: s)
+
+        return jax.jit(compute)(x.values)
+
+    with jax.numpy_rank_promotion("allow"):
+        assert_equal(sums(cpu), sums(PORTABLE))
+
+
+@settings(max_examples=120)
+@given(cpus, seeds, st.sampled_from(["int8", "uint8", "float32"]))
+def test_convolutions(cpu, random, dtype):
+    picture, window = picture_and_window(random)
+    groups, depth, outputs = (
+        random.choice(options).item() for options in ([1, 1, 2], [3, 16, 17, 32], [4, 12, 16, 32])
+    )
+    x = factor(random, dtype, (*picture, groups * depth))
+    by_output = (groups * outputs,) * int(random.integers(2))
+    w = factor(random, dtype, (groups * outputs, *window.size, depth), by_output)
+    assert_same_sums(cpu, "convolve", x, w, window)
+
+
+@given(cpus, seeds, st.sampled_from(["int8", "uint8", "float32"]), st.sampled_from([4, 8, 12, 24]))
+def test_depthwise_convolutions(cpu, random, dtype, depth):
+    picture, window = picture_and_window(random)
+    x = factor(random, dtype, (*picture, depth))
+    w = factor(random, dtype, (1, *window.size, depth), (depth,) * int(random.integers(2)))
+    assert_same_sums(cpu, "depthwise", x, w, window)
+
+
+@given(
+    cpus,
+    st.lists(st.sampled_from([1, 3, 37, 48, 70]), min_size=3, max_size=3),
+    st.sets(st.integers(0, 2)),
+)
+def test_long_sums(cpu, shape, axes):
+    x, axes = factor(np.random.default_rng(0), "int8", shape).values, tuple(sorted(axes))
+    sums = jax.jit(lambda x: cpu.reduce(x, axes, lax.add, np.int32(0)))(x)
+    assert_equal(sums, np.asarray(x.sum(axes, np.int32)))
