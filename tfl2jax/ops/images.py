@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax import limits
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.kernels import Kernels
+from tfl2jax.kernels import Finish, Kernels
 from tfl2jax.ops.registry import moves, op
+from tfl2jax.ops.schemes import unchanged
 from tfl2jax.quant.encoding import unfused
 from tfl2jax.quant.fixed_point import round_away, shift_right
 
@@ -90,10 +91,24 @@ def resize_nearest(
 def resize_bilinear(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:
-    for axis in axes_of(x, size, align_corners, half_pixel_centers):
+    across, down = axes_of(x, size, align_corners, half_pixel_centers)
+    return _interpolated(x, across, down, kernels, unchanged)
+
+
+def _interpolated(x: Array, across: Axis, down: Axis, kernels: Kernels, finish: Finish) -> Array:
+    def along(axis: Axis, x: Array) -> Array:
         (before, after, weight), x = axis.float_neighbours(), kernels.materialize(x)
-        x = axis.take(x, before) * (1 - weight) + axis.take(x, after) * weight
-    return x
+        weight = weight.reshape(-1, 1)
+        return axis.take(x, before) * (1 - weight) + axis.take(x, after) * weight
+
+    # Whole rows at a time, since few channels would leave the vectors empty.
+    (batch, height, _, depth), width = x.shape, across.new_size
+    rows = finish(along(down, along(across, x).reshape(batch, height, width * depth)))
+    return kernels.materialize(rows).reshape(batch, down.new_size, width, depth)
+
+
+def _nearest_byte(real: Array) -> Array:
+    return (real + 0.5).astype(np.uint8)
 
 
 @op("RESIZE_BILINEAR", "T, static int32 -> T", T="uint8", raw=True)
@@ -102,18 +117,20 @@ def resize_bilinear_unsigned(
 ) -> Array:
     """In float32, whose rounding makes the order of the four terms matter."""
     across, down = axes_of(x, size, align_corners, half_pixel_centers)
-    total: Array = np.float32(0)
-    x = kernels.materialize(x)
     *columns, right = across.float_neighbours()
     *rows, lower = down.float_neighbours()
-    # Whole rows at a time, since few channels would leave the vectors empty.
+    if not is_traced(right, lower) and not any(np.any(256 * w % 1) for w in (right, lower)):
+        # With such short weights nothing is rounded, so one axis may follow the other.
+        return _interpolated(x.astype(np.float32), across, down, kernels, _nearest_byte)
+    total: Array = np.float32(0)
+    x = kernels.materialize(x)
     (batch, height, _, depth), lower = x.shape, lower[..., 0]
     for column, by_column in zip(columns, (1 - right, right), strict=True):
         widened = kernels.materialize(across.take(x, column).reshape(batch, height, -1))
         for row, by_row in zip(rows, (1 - lower, lower), strict=True):
             corner = down.take(widened, row).astype(np.float32)
             total = total + unfused(unfused(corner * by_row) * by_column.repeat(depth))
-    resized = kernels.materialize((total + 0.5).astype(np.uint8))
+    resized = kernels.materialize(_nearest_byte(total))
     return resized.reshape(batch, down.new_size, across.new_size, depth)
 
 
