@@ -4,13 +4,15 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, Literal
+from numpy.typing import NDArray
 
 from tfl2jax import limits
 from tfl2jax.arrays import Array
 
 Values = dict[Any, Array]
-"""By variable."""
+"""By variable. JAX sorts the keys of a plain dict, so as a pytree it must be an `OrderedDict`."""
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
@@ -33,6 +35,16 @@ def last_reads(jaxpr: Jaxpr) -> dict[Any, int]:
     """The place of the last equation to read each variable. Results are read after them all."""
     places = {x: place for place, e in enumerate(jaxpr.eqns) for x in variables(e.invars)}
     return places | dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
+
+
+def bytes_in_use(jaxpr: Jaxpr) -> NDArray[Any]:
+    """After each equation, those of the results so far that are still to be read."""
+    changes, last_read = np.zeros(len(jaxpr.eqns) + 1), last_reads(jaxpr)
+    for place, equation in enumerate(jaxpr.eqns):
+        for x in equation.outvars:
+            changes[place] += (size := bytes_of([x]))
+            changes[last_read.get(x, place)] -= size
+    return changes[:-1].cumsum()
 
 
 def part(whole: Jaxpr, equations: Sequence[Any], needed: Container[Any] | None = None) -> Jaxpr:

@@ -14,6 +14,7 @@ from jax import lax
 
 from tfl2jax import limits
 from tfl2jax.arrays import Array
+from tfl2jax.model import halves
 from tfl2jax.model.programs import Trace, aligned_empty
 from tfl2jax.model.stages import Stages
 
@@ -94,27 +95,36 @@ class Loop:
 
     def __init__(self, trace: Trace, tiling: tuple[int, int] | None = None):
         self._trace, self.faults = trace, trace.faults
-        self.tile, self.capacity = tiling = tiling or _tiling(trace)
+        tile, capacity = tiling or _tiling(trace)
+        self.tile, cut = max(2 * tile, 4), None
+        if trace.backend.platform == "cpu" and not tiling and tile <= 4 and self.tile <= capacity:
+            cut = halves.best_cut(trace, self.tile, _TILE_BYTES)
+        self.tile = self.tile if cut else tile
+        self.capacity = capacity // self.tile * self.tile
+        self._small_tile = tile if cut else tile // 8 if tile >= 16 else None
 
         def body(constants: Sequence[Array], _: None, inputs: Any) -> tuple[None, Any]:
             replay = functools.partial(trace.replay, constants, None)
-            if tiling[0] > 1:
-                return None, jax.vmap(replay, axis_size=tiling[0])(inputs)
+            if cut:
+                return None, halves.replay(trace, cut, tile, constants, inputs)
+            if tile > 1:
+                return None, jax.vmap(replay, axis_size=tile)(inputs)
             # XLA turns a product with two leading axes of size 1 into a slow kind.
             return None, _as_one(replay(_first(inputs)))
 
         shapes = None, trace.arguments[1], trace.results
-        self._run = _Chunked(trace, body, tiling, shapes, shares_cores=True)
+        self._run = _Chunked(trace, body, (self.tile, self.capacity), shapes, shares_cores=True)
 
     def compiled_for(self, count: int) -> "Loop":
         """Batches that would leave a large tile mostly empty get a second, smaller program."""
-        loop = self._small if self.tile >= 16 and count <= self.tile else self
+        loop = self._small if count <= self.tile else self
         loop._run.program(self._trace.backend.device)
         return loop
 
     @functools.cached_property
     def _small(self) -> "Loop":
-        return Loop(self._trace, (self.tile // 8, self.tile // 8 * 8))
+        tile = self._small_tile
+        return Loop(self._trace, (tile, 8 * tile)) if tile else self
 
     def __call__(self, device: Any, count: int, inputs: Any) -> Any:
         return self._run(device, count, None, inputs)[1]

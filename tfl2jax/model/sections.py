@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr
 
 from tfl2jax.arrays import Array
 from tfl2jax.model import jaxprs
+from tfl2jax.model.jaxprs import Values
 
 _MOST_UNDIVIDED = 4096
 _LENGTH = 512
@@ -29,12 +30,17 @@ def replay(jaxpr: Jaxpr, constants: Sequence[Array], arguments: Sequence[Array])
     values = jaxprs.bound(jaxpr, constants, arguments)
     for section in _sections(jaxpr):
         operands = [values[variable] for variable in section.invars]
-        run = functools.partial(jax.core.eval_jaxpr, section, (), *operands)
+        compute = functools.partial(jax.core.eval_jaxpr, section, (), *operands)
         # XLA writes calls out again, but not a branch whose condition it cannot see.
         always = lax.optimization_barrier(np.True_)
-        results = lax.cond(always, run, functools.partial(_zeros, section.outvars))
+        results = lax.cond(always, compute, functools.partial(_zeros, section.outvars))
         values.update(zip(section.outvars, results, strict=True))
     return [jaxprs.value_of(atom, values) for atom in jaxpr.outvars]
+
+
+def run(part: Jaxpr, values: Values) -> Values:
+    """Like `jaxprs.run`, for a part that may be long."""
+    return dict(zip(part.outvars, replay(part, (), [values[x] for x in part.invars]), strict=True))
 
 
 def _zeros(variables: Sequence[Any]) -> list[Array]:
@@ -44,12 +50,7 @@ def _zeros(variables: Sequence[Any]) -> list[Array]:
 def _sections(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     """They end where few bytes are in use, since those have to be stored."""
     count, last_read = len(jaxpr.eqns), jaxprs.last_reads(jaxpr)
-    changes = np.zeros(count + 1)
-    for place, equation in enumerate(jaxpr.eqns):
-        for x in equation.outvars:
-            changes[place] += (size := jaxprs.bytes_of([x]))
-            changes[last_read.get(x, place)] -= size
-    in_use, starts = changes.cumsum(), range(_LENGTH, count - _LENGTH, _LENGTH)
+    in_use, starts = jaxprs.bytes_in_use(jaxpr), range(_LENGTH, count - _LENGTH, _LENGTH)
     cuts = [start + int(in_use[start : start + _LENGTH // 2].argmin()) + 1 for start in starts]
     for start, stop in itertools.pairwise([0, *cuts, count]):
         own = jaxpr.eqns[start:stop]

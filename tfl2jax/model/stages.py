@@ -84,7 +84,6 @@ class Stages:
         stacks = dict(zip(step.invars[count:], jax.tree.leaves(inputs), strict=True))
         for stage in self._stages:
             read = jaxprs.variables([*stage.part.invars, *stage.updates.values()])
-            # JAX sorts the keys of a plain dict, which variables do not allow.
             steps = is_real, OrderedDict((x, stacks[x]) for x in read if x in stacks)
             once = functools.partial(_once, stage, fixed)
             if stage.updates:
