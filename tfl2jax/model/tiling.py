@@ -11,11 +11,12 @@ from jax.custom_batching import custom_vmap
 from tfl2jax.ir import Graph
 
 _TILE_VALUES = 2**21
-"""In the largest tensor. All cores share one tile here."""
+"""In the largest tensor, with wide ones counting twice. All cores share one tile here."""
 
 
 def tiled_under_vmap(function: Callable[[Any], Any], graph: Graph) -> Callable[[Any], Any]:
-    sizes = (math.prod(graph.tensors[i].shape) for node in graph.nodes for i in node.outputs)
+    results = (graph.tensors[index] for node in graph.nodes for index in node.outputs)
+    sizes = (math.prod(tensor.shape) * min(tensor.dtype.itemsize, 2) for tensor in results)
     tile = 1 << max((_TILE_VALUES // max([1, *sizes])).bit_length() - 1, 1)
     if tile > 128:
         return function
