@@ -122,10 +122,7 @@ class CpuKernels(Kernels):
             return super()._weighted_sum(taps, w)
         if not taps[0].dtype == w.values.dtype == np.int8:
             return super()._weighted_sum(taps, w)
-        products = [
-            tap.astype(np.int16) * row
-            for tap, row in zip(taps, w.values.astype(np.int16), strict=True)
-        ]
+        products = list(map(portable.weighted, taps, w.values.astype(np.int16)))
         pairs = (total(products[at : at + 2]) for at in range(0, len(products), 2))
         return total(pair.astype(np.int32) for pair in pairs)
 

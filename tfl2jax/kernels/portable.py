@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, is_traced, namespace
+from tfl2jax.arrays import Array, is_traced, namespace, traced_once
 from tfl2jax.kernels import windows
 from tfl2jax.kernels.windows import Window
 
@@ -71,6 +71,11 @@ def per_channel(vector: Any, sums: Array) -> Any:
 
 def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
+
+
+@traced_once
+def weighted(tap: Array, row: Array) -> Array:
+    return tap.astype(row.dtype) * row
 
 
 def add_bias(sums: Array, bias: Array | None) -> Array:
@@ -166,9 +171,7 @@ class Kernels:
         return finish(add_bias(self._weighted_sum(list(window.taps(padded, positions)), w), bias))
 
     def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
-        return total(
-            tap.astype(row.dtype) * row for tap, row in zip(taps, w.widened(), strict=True)
-        )
+        return total(map(weighted, taps, w.widened()))
 
     def convolve_transposed(
         self,
