@@ -9,7 +9,7 @@ import jax.extend
 import numpy as np
 import pytest
 from building import Net, dense_net, file_of, quantized_net
-from checking import assert_equal, compilations
+from checking import assert_equal, compilations, output_of, start_python
 
 import tfl2jax
 from tfl2jax.model import programs, tiling
@@ -103,6 +103,24 @@ def test_a_free_batch_through_slices_and_scalars(build, how, expected, is_split)
     model = tfl2jax.load(file_of(net.returning(build(net.input("float32", (None, 2)), net, how))))
     assert model._runner.is_batch([data]) == is_split
     assert_equal(model(data), np.float32(expected))
+
+
+def test_a_custom_op_may_call_back_into_jax():
+    """With the callbacks on all of XLA's threads, their products would never start."""
+    code = """
+        import jax, numpy as np, tfl2jax
+        from tests.building import Net, file_of
+        net, shape = Net(), (1, 256, 256)
+        net.returning(net.add("CUSTOM:Square", net.input("float32", shape), shape=shape))
+        def square(x):
+            return np.asarray((jax.numpy.complex64(x[0]) @ jax.numpy.complex64(x[0])).real[None])
+        def on_host(x):
+            return jax.pure_callback(square, x, x, vmap_method="sequential")
+        tfl2jax.model.loops._TILE_BYTES = 1
+        model = tfl2jax.load(file_of(net), custom_ops={"Square": on_host})
+        print("least", model.predict(np.ones((64, 256, 256), np.float32)).min())
+    """
+    assert "least 256.0" in output_of(start_python(code))
 
 
 @pytest.mark.parametrize("is_on", [False, True])

@@ -8,7 +8,7 @@ from checking import assert_equal
 
 import tfl2jax
 from tfl2jax import limits, testing
-from tfl2jax.model import rolling, sections, stages
+from tfl2jax.model import halves, loops, rolling, sections, stages
 from tfl2jax.ops import products
 from tfl2jax.passes import lookups
 from tfl2jax.testing import samples
@@ -51,6 +51,22 @@ def test_a_program_in_sections(monkeypatch):
     assert_equal(cut.predict(images), expected[1])
 
 
+@pytest.mark.parametrize("tile", [1, 4])
+def test_late_layers_on_more_samples(tile, monkeypatch):
+    file, outputs = file_of(quantized_net()), ["image", "features", "scores"]
+    whole, cut = (tfl2jax.load(file, outputs=outputs) for _ in range(2))
+    (images,) = samples.seeded(whole.inputs, 37)
+    expected = whole.predict(images)
+    monkeypatch.setattr(loops, "_tiling", lambda _: (tile, 16))
+    monkeypatch.setattr(loops, "_TILE_BYTES", 200)
+    monkeypatch.setattr(halves, "_LEAST_SAVING", 1)
+    replays = spy_on(monkeypatch, halves, "replay")
+    assert_equal(cut.predict(images[:2]), tuple(x[:2] for x in expected))
+    assert not replays
+    assert_equal(cut.predict(images), expected)
+    assert replays
+
+
 def residual_blocks(seed):
     """Each has scales of its own and reads a second input. One in the middle is also returned."""
     random, net, shape = np.random.default_rng(seed), Net(), (1, 8)
@@ -71,12 +87,12 @@ def residual_blocks(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_repeated_blocks_in_a_loop(seed, oracle, monkeypatch):
     monkeypatch.setattr(sections, "_MOST_UNDIVIDED", 1000)
-    loops, file = spy_on(monkeypatch, rolling, "_as_loop"), residual_blocks(seed)
+    rolled, file = spy_on(monkeypatch, rolling, "_as_loop"), residual_blocks(seed)
     model = tfl2jax.load(file)
     inputs = samples.seeded(model.inputs, 5)
     expected = oracle.run(file, list(zip(*inputs, strict=True)))
     assert_equal(model(*(x[0] for x in inputs)), tuple(expected[0]))
-    assert len(loops) == 2
+    assert len(rolled) == 2
     assert_equal(model.predict(*inputs), tuple(map(np.concatenate, zip(*expected, strict=True))))
 
 

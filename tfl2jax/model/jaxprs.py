@@ -1,6 +1,6 @@
 """Takes traces apart."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,19 @@ def value_of(atom: Any, values: Mapping[Any, Array]) -> Array:
 
 def bytes_of(atoms: Iterable[Any]) -> int:
     return sum(limits.size_in_bytes(atom.aval.shape, atom.aval.dtype) for atom in atoms)
+
+
+def primitives(jaxpr: Jaxpr) -> Iterator[str]:
+    """The name of each equation's, those within loops and calls too."""
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for values in equation.params.values():
+            for inner in values if isinstance(values, tuple) else (values,):
+                yield from primitives(inner) if hasattr(inner, "eqns") else ()
+
+
+def calls_python(jaxpr: Jaxpr) -> bool:
+    return bool(jaxpr.effects) or any("callback" in name for name in primitives(jaxpr))
 
 
 def last_reads(jaxpr: Jaxpr) -> dict[Any, int]:

@@ -14,7 +14,7 @@ from jax import lax
 
 from tfl2jax import limits
 from tfl2jax.arrays import Array
-from tfl2jax.model import halves
+from tfl2jax.model import halves, jaxprs
 from tfl2jax.model.programs import Trace, aligned_empty
 from tfl2jax.model.stages import Stages
 
@@ -44,11 +44,15 @@ class _Chunked:
         """`shapes` are those of the carry, and of one sample's inputs and outputs."""
         self._tile, self._capacity = tiling
         self._lead = self._capacity // self._tile, self._tile
-        carry, (inputs, outputs) = (
-            shapes[0],
-            jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((*self._lead, *x.shape), x.dtype), shapes[1:]
-            ),
+        carry, *edges = shapes
+        inputs, outputs = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*self._lead, *x.shape), x.dtype), edges
+        )
+        # A callback that used JAX would wait for the very threads that run it.
+        fills_pool = (
+            shares_cores
+            and trace.backend.platform == "cpu"
+            and not jaxprs.calls_python(trace.jaxpr)
         )
 
         def loop(constants: Sequence[Array], count: Array, carry: Any, inputs: Any) -> Any:
@@ -57,7 +61,7 @@ class _Chunked:
                 store = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
                 return carry, jax.tree.map(store, both[1], lax.optimization_barrier(new))
 
-            if shares_cores and trace.backend.platform == "cpu":
+            if fills_pool:
                 count = lax.cond(count > 2, _on_a_pool_thread, lambda count: count, count)
             empty = jax.tree.map(jnp.zeros_like, outputs)
             return lax.fori_loop(np.int32(0), count, step, (carry, empty))
@@ -96,12 +100,13 @@ class Loop:
     def __init__(self, trace: Trace, tiling: tuple[int, int] | None = None):
         self._trace, self.faults = trace, trace.faults
         tile, capacity = tiling or _tiling(trace)
-        self.tile, cut = max(2 * tile, 4), None
-        if trace.backend.platform == "cpu" and not tiling and tile <= 4 and self.tile <= capacity:
-            cut = halves.best_cut(trace, self.tile, _TILE_BYTES)
-        self.tile = self.tile if cut else tile
+        late_tile = max(2 * tile, 4)
+        may_cut = trace.backend.platform == "cpu" and not tiling and late_tile <= min(capacity, 8)
+        if cut := may_cut and halves.best_cut(trace, late_tile, _TILE_BYTES):
+            self.tile, self._small_tile = late_tile, tile
+        else:
+            self.tile, self._small_tile = tile, tile // 8 if tile >= 16 else 0
         self.capacity = capacity // self.tile * self.tile
-        self._small_tile = tile if cut else tile // 8 if tile >= 16 else None
 
         def body(constants: Sequence[Array], _: None, inputs: Any) -> tuple[None, Any]:
             replay = functools.partial(trace.replay, constants, None)

@@ -84,7 +84,8 @@ class Compiler:
         digest = hashlib.sha256(lowered.as_text().encode()).digest()
         # The text leaves out the arguments that are not used, so it does not say which are.
         module: Any = lowered.compiler_ir()
-        used = [str(argument.location) for argument in module.body.operations[0].arguments]
+        (main,) = (part for part in module.body if part.sym_name.value == "main")
+        used = [str(argument.location) for argument in main.arguments]
         shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(arguments))
         key = digest, tuple(used), shapes, lowered.in_tree, lowered.out_tree, device, str(options)
         with self._lock:

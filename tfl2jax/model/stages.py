@@ -68,7 +68,7 @@ class Stages:
         """Whether most weights are outside the cycles, and outweigh the copies of the state."""
         step = self._step
         # Steps past the last are computed too, and a loop might never end on their values.
-        if step.effects or any(e.primitive in (lax.while_p, lax.cond_p) for e in step.eqns):
+        if jaxprs.calls_python(step) or {"while", "cond"}.intersection(jaxprs.primitives(step)):
             return False
         batched = {x for part, updates in self._stages if not updates for x in part.invars}
         shared = jaxprs.bytes_of(batched.intersection(step.constvars))
