@@ -6,7 +6,7 @@ A strategy never changes an integer result.
 import numpy as np
 
 from tfl2jax.kernels.cpu import CpuKernels
-from tfl2jax.kernels.portable import Factor, Finish, Kernels, per_channel
+from tfl2jax.kernels.portable import Factor, Finish, Kernels, per_channel, unchanged
 from tfl2jax.kernels.windows import Window
 
 
@@ -27,4 +27,5 @@ __all__ = [
     "Kernels",
     "Window",
     "per_channel",
+    "unchanged",
 ]

@@ -22,6 +22,7 @@ from tfl2jax.kernels.portable import (
     fold_zero_point,
     per_channel,
     total,
+    unchanged,
 )
 from tfl2jax.kernels.windows import Window
 
@@ -133,15 +134,18 @@ class CpuKernels(Kernels):
         if depth == 1:
             ordinary = Factor(w.values.swapaxes(0, -1), w.zero_point)
             return self.convolve(x, ordinary, bias, window, finish)
-        cells, fold = math.prod(window.size), self.lanes // math.gcd(depth, self.lanes)
-        is_dense = window.strides[-1] == 1 and w.values.shape[-1] == depth and cells <= MOST_TAPS
-        if not (
-            is_dense and _is_plain_image(x.values) and 1 < fold <= min(4, x.values.shape[2] // 4)
-        ):
+        fold = self.lanes // math.gcd(depth, self.lanes)
+        is_dense = window.strides[-1] == 1 and w.values.shape[-1] == depth
+        may_fold = is_dense and _is_plain_image(x.values) and math.prod(window.size) <= MOST_TAPS
+        if not (may_fold and 1 < fold <= min(4, x.values.shape[2] // 4)):
             return super().depthwise(x, w, bias, window, finish)
-        # Neighbouring pixels go together, so that their channels fill whole vectors.
+        sums = add_bias(self._depthwise_by_runs(x, w, window, fold), fold_zero_point(x, w, bias))
+        return self._unfolded(finish(sums), fold, window.positions(x.values)[1])
+
+    def _depthwise_by_runs(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
+        """Neighbouring pixels go together, so that their channels fill whole vectors."""
         (height, width), (rows, (left, right)) = window.positions(x.values), window.pads(x.values)
-        spare = -width % fold
+        depth, spare = x.values.shape[-1], -width % fold
         padded = self.padded(x, (rows, (left, right + spare)))
         folded = padded.shape[0], height, (width + spare) // fold, fold * depth
         lines = padded.reshape(*padded.shape[:2], padded.shape[2] * depth)
@@ -150,9 +154,8 @@ class CpuKernels(Kernels):
             for line in window.along(lines, 0, height)
             for start in range(0, window.spans[1], window.dilations[1])
         ]
-        repeated = namespace(w.values).tile(w.values.reshape(cells, depth), (1, fold))
-        sums = self._weighted_sum(taps, Factor(repeated, per_channel(w.zero_point, repeated)))
-        return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
+        repeated = namespace(w.values).tile(w.values.reshape(-1, depth), (1, fold))
+        return self._weighted_sum(taps, Factor(repeated, per_channel(w.zero_point, repeated)))
 
     def _unfolded(self, x: Array, fold: int, width: int) -> Array:
         if fold == 1:
@@ -164,17 +167,10 @@ class CpuKernels(Kernels):
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
     ) -> Array:
-        shape, outputs = x.values.shape, w.values.shape[0]
-        depth = w.values.shape[-1]
+        shape, (outputs, *_, depth) = x.values.shape, w.values.shape
         is_plain, groups = _is_plain_image(x.values), shape[-1] // depth
         if is_plain and 1 < groups <= _FEW_GROUPS and depth >= _DEEP_ENOUGH:
-            parts = [
-                self.convolve(Factor(values, x.zero_point), own, None, window, lambda sums: sums)
-                for values, own in zip(
-                    jnp.split(x.values, groups, -1), _by_group(w, groups), strict=True
-                )
-            ]
-            return finish(add_bias(jnp.concatenate(parts, axis=-1), bias))
+            return finish(add_bias(self._by_groups(x, w, window, groups), bias))
         if not is_plain or groups > 1:
             return super().convolve(x, w, bias, window, finish)
         if shape[2] == window.size[1] == 1 < window.size[0]:
@@ -183,7 +179,7 @@ class CpuKernels(Kernels):
             return self.convolve(x, w, bias, window.transposed(), finish).swapaxes(1, 2)
         x, w = x.signed(), portable.outputs_last(w.signed())
         height, width = window.positions(x.values)
-        fold, compute = self.strategy(window, shape[-1], outputs, (height, width), x.is_float)
+        fold, compute = self.strategy(window, depth, outputs, (height, width), x.is_float)
         sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
         return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
 
@@ -214,6 +210,15 @@ class CpuKernels(Kernels):
         has_short_rows = width // fold <= _SHORT_ROW and fold * outputs <= _FEWEST_INT8_OUTPUTS
         is_dense = window.strides[0] == window.dilations[0] == 1 and window.size[1] <= 3
         return Strategy(fold, self._by_lines if has_short_rows and is_dense else self._by_sliding)
+
+    def _by_groups(self, x: Factor, w: Factor, window: Window, groups: int) -> Array:
+        zero_points = np.broadcast_to(w.zero_point, len(w.values))
+        filters = (namespace(part).split(part, groups) for part in (w.values, zero_points))
+        sums = [
+            self.convolve(Factor(channels, x.zero_point), Factor(*own), None, window, unchanged)
+            for channels, *own in zip(jnp.split(x.values, groups, -1), *filters, strict=True)
+        ]
+        return jnp.concatenate(sums, axis=-1)
 
     def _in_blocks(self, x: Factor, window: Window, fold: int, run: int) -> Array:
         """Each padded row as blocks of one step, enough for a last patch of `run` values a row."""
@@ -273,13 +278,6 @@ class CpuKernels(Kernels):
 def _is_plain_image(x: Array) -> bool:
     """Whether the strategy can be chosen from the sizes, which an export may leave symbolic."""
     return x.ndim == 4 and all(isinstance(size, int) for size in x.shape[1:])
-
-
-def _by_group(w: Factor, groups: int) -> list[Factor]:
-    zero_points = (
-        np.split(w.zero_point, groups) if np.ndim(w.zero_point) else [w.zero_point] * groups
-    )
-    return list(map(Factor, namespace(w.values).split(w.values, groups), zero_points))
 
 
 def _fold_filter(w: Factor, fold: int, stride: int) -> Factor:

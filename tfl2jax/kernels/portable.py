@@ -69,6 +69,10 @@ def per_channel(vector: Any, sums: Array) -> Any:
     return namespace(vector).tile(vector, sums.shape[-1] // len(vector))
 
 
+def unchanged(sums: Array) -> Array:
+    return sums
+
+
 def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 

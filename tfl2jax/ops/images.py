@@ -10,9 +10,8 @@ import numpy as np
 from tfl2jax import limits
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.kernels import Finish, Kernels
+from tfl2jax.kernels import Finish, Kernels, unchanged
 from tfl2jax.ops.registry import moves, op
-from tfl2jax.ops.schemes import unchanged
 from tfl2jax.quant.encoding import unfused
 from tfl2jax.quant.fixed_point import round_away, shift_right
 

@@ -13,11 +13,11 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Node
-from tfl2jax.kernels import Factor, Kernels
+from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.ops import recurrent
 from tfl2jax.ops.lstm import BASIC, CELL, FORGET, INPUT, OUTPUT, Weights, clipped, weight_slots
 from tfl2jax.ops.registry import op
-from tfl2jax.ops.schemes import as_factor, codes_of, largest_sum, unchanged
+from tfl2jax.ops.schemes import as_factor, codes_of, largest_sum
 from tfl2jax.quant import Encoding, Quantized, fixed_point, functions, rounding
 from tfl2jax.quant.fixed_point import divide_toward_zero, multiply_16, shift_left, shift_right
 from tfl2jax.quant.functions import gate_sigmoid, gate_tanh

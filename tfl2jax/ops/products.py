@@ -10,7 +10,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array, namespace
 from tfl2jax.ir import Graph, Node
-from tfl2jax.kernels import Factor, Kernels
+from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.schemes import (
@@ -22,7 +22,6 @@ from tfl2jax.ops.schemes import (
     for_each,
     linear_op,
     rearranged,
-    unchanged,
 )
 from tfl2jax.quant import Blocks, Output, Quantized
 

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, namespace, varying_like
-from tfl2jax.kernels import Factor, Kernels
+from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops.registry import op
-from tfl2jax.ops.schemes import Operand, WeightedSum, as_factor, codes_of, largest_sum, unchanged
+from tfl2jax.ops.schemes import Operand, WeightedSum, as_factor, codes_of, largest_sum
 from tfl2jax.quant import Output, Quantized
 from tfl2jax.quant.encoding import ACTIVATIONS
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.kernels import Factor, per_channel
+from tfl2jax.kernels import Factor, per_channel, unchanged
 from tfl2jax.ops.registry import F, op
 from tfl2jax.quant import Output, Quantized
 from tfl2jax.quant.encoding import unfused
@@ -66,10 +66,6 @@ def checked_bias(bias: Array | None, outputs: int) -> Array | None:
     if bias is not None and bias.size != outputs:
         raise InputError("its bias needs one entry for each output channel")
     return None if bias is None else bias.reshape(-1)
-
-
-def unchanged(sums: Array) -> Array:
-    return sums
 
 
 def for_each(function: Callable[..., Array], *stacks: Array) -> Array:

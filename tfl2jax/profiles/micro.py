@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tfl2jax.arrays import Array
-from tfl2jax.kernels import Kernels
+from tfl2jax.kernels import Kernels, unchanged
 from tfl2jax.ops import binary, integer_lstm, normalization, recurrent
 from tfl2jax.ops.lstm import CELL, FORGET, INPUT, OUTPUT, Weights, clipped
-from tfl2jax.ops.schemes import as_factor, codes_of, unchanged
+from tfl2jax.ops.schemes import as_factor, codes_of
 from tfl2jax.profiles.profile import Profile
 from tfl2jax.quant import Output, Quantized, fixed_point, functions, rounding, tables
 
