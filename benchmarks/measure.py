@@ -43,9 +43,8 @@ def measure(path, seconds, arithmetic):
     if model._plan.is_streaming:
         return measured | streaming(path, model)
     measured |= throughput(path, model, few, seconds)
-    speeds = ceiling.ceilings()
-    at_best = sum(count / speeds[kind] for kind, count in ceiling.operations(model).items())
-    return measured | {"at_ceiling": at_best, "kind": probes.kind_of(model), "ceilings": speeds}
+    counts = {"operations": ceiling.operations(model), "ceilings": ceiling.ceilings()}
+    return measured | counts | {"kind": probes.kind_of(model)}
 
 
 def throughput(path, model, few, seconds):

@@ -54,6 +54,12 @@ def values(measured, column, applies=None):
 
 
 def print_tables(measured):
+    # One measurement of a ceiling is easily disturbed.
+    whole = [m for m in measured.values() if m and "ceilings" in m]
+    kinds = whole[0]["ceilings"] if whole else ()
+    ceilings = {kind: statistics.median(m["ceilings"][kind] for m in whole) for kind in kinds}
+    for m in whole:
+        m["at_ceiling"] = sum(count / ceilings[kind] for kind, count in m["operations"].items())
     row("Speed ratio", "Goal", "Geometric mean", "Lowest", "Models at the goal", is_heading=True)
     for title, column, goal, applies in SUMMARY:
         if ratios := list(values(measured, column, applies).values()):
@@ -67,9 +73,8 @@ def print_tables(measured):
             title = name + " (FAILS PARITY)" * (not measured[name]["parity"])
             row(title, *(column.get(name) for column in table))
     print("\nNot run by both:", ", ".join(name for name, m in measured.items() if not m) or "none")
-    for kind in ("int8", "float32"):
-        if speeds := [m["ceilings"][kind] for m in measured.values() if m and "ceilings" in m]:
-            print(f"Ceiling for {kind}: {statistics.median(speeds) / 1e9:,.0f} GOP/s")
+    for kind, speed in ceilings.items():
+        print(f"Ceiling for {kind}: {speed / 1e9:,.0f} GOP/s")
 
 
 def plot(measured, path):

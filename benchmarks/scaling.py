@@ -47,6 +47,17 @@ def residual_chain(ops, type):
     return file_of(net.returning(x))
 
 
+def irregular_chain(ops):
+    """Dense layers and sigmoids in int8, whose widths never repeat in a way that makes a loop."""
+    random, net, width = np.random.default_rng(0), Net(), 64
+    x = net.input("int8", (1, width), (0.02, 0))
+    for outputs in random.integers(8, 200, ops // 2).tolist():
+        w = net.constant(random.uniform(-9, 9, (outputs, width)), "int8", q=(0.02, 0))
+        x = net.add("FULLY_CONNECTED", x, w, None, shape=(1, outputs), q=(0.03, 3))
+        x, width = net.add("LOGISTIC", x, shape=(1, outputs), q=(1 / 256, -128)), outputs
+    return file_of(net.returning(x))
+
+
 def gigabyte(scheme):
     """Sixteen dense layers of 64 MiB each."""
     random, net = np.random.default_rng(0), Net()
@@ -88,6 +99,8 @@ def main(paths, folder):
         for ops in (1500, 6000):
             paths.append(folder / f"{ops} ops, {type}")
             write(paths[-1], residual_chain, ops, type)
+    paths.append(folder / "1500 ops, int8, irregular")
+    write(paths[-1], irregular_chain, 1500)
     row("Model", "First result, s", "With a warm cache, s", is_heading=True)
     options = {"cached-network-filepath": folder / "cache", "save-cached-network": True}
     for path in paths:

@@ -3,6 +3,7 @@
 A strategy never changes an integer result.
 """
 
+import jax
 import numpy as np
 
 from tfl2jax.kernels.cpu import CpuKernels
@@ -16,7 +17,7 @@ def _has_avx512() -> bool:
 
 
 PORTABLE = Kernels()
-TUNED_CPU = CpuKernels(lanes=16 if _has_avx512() else 8)
+TUNED_CPU = CpuKernels(lanes=16 if _has_avx512() else 8, joins_rows=jax.__version_info__ >= (0, 12))
 
 __all__ = [
     "PORTABLE",

@@ -64,6 +64,8 @@ class Strategy(NamedTuple):
 class CpuKernels(Kernels):
     lanes: int = 8
     """How many 32-bit values a vector register holds."""
+    joins_rows: bool = True
+    """Whether a padded picture can be viewed as one line without slowing its padding."""
 
     def materialize(self, x: Array) -> Array:
         """A computation that is fused into a pad, a slice or a loop's output loses its vectors."""
@@ -209,7 +211,10 @@ class CpuKernels(Kernels):
             return Strategy(fold, self._by_patches)
         has_short_rows = width // fold <= _SHORT_ROW and fold * outputs <= _FEWEST_INT8_OUTPUTS
         is_dense = window.strides[0] == window.dilations[0] == 1 and window.size[1] <= 3
-        return Strategy(fold, self._by_lines if has_short_rows and is_dense else self._by_sliding)
+        return Strategy(
+            fold,
+            self._by_lines if self.joins_rows and has_short_rows and is_dense else self._by_sliding,
+        )
 
     def _by_groups(self, x: Factor, w: Factor, window: Window, groups: int) -> Array:
         zero_points = np.broadcast_to(w.zero_point, len(w.values))
