@@ -147,7 +147,7 @@ class Stream:
         self.capacity = tile * max(min(_CHUNK_BYTES // 8 // edges, 1024) // tile, 1)
 
         def body(constants: Sequence[Array], state: Any, steps: Any) -> tuple[Any, Any]:
-            if stages:
+            if stages and tile > 1:
                 evaluation = stages.replay(constants, state, *steps)
                 return evaluation.state, evaluation._replace(state=None)
             evaluation = trace.replay(constants, state, _first(steps[0]))
