@@ -105,7 +105,7 @@ def test_a_free_batch_through_slices_and_scalars(build, how, expected, is_split)
     assert_equal(model(data), np.float32(expected))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="it hangs there on any thread")
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older JAX hangs wherever this runs")
 def test_a_custom_op_may_call_back_into_jax():
     """With the callbacks on all of XLA's threads, their products would never start."""
     code = """
