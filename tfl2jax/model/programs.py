@@ -45,13 +45,14 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
     """Loading and tracing make many objects that stay alive, which the collector keeps visiting."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # Whoever turned it off, another thread too, turns it on again.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 class Compiler:
