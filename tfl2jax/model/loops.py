@@ -122,14 +122,13 @@ class Loop:
 
     def compiled_for(self, count: int) -> "Loop":
         """Batches that would leave a large tile mostly empty get a second, smaller program."""
-        loop = self._small if count <= self.tile else self
+        loop = self._small if self._small_tile and count <= self.tile else self
         loop._run.program(self._trace.backend.device)
         return loop
 
     @functools.cached_property
     def _small(self) -> "Loop":
-        tile = self._small_tile
-        return Loop(self._trace, (tile, 8 * tile)) if tile else self
+        return Loop(self._trace, (self._small_tile, 8 * self._small_tile))
 
     def __call__(self, device: Any, count: int, inputs: Any) -> Any:
         return self._run(device, count, None, inputs)[1]

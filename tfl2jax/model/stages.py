@@ -47,7 +47,10 @@ class Stages:
                 self._varying.append(equation)
                 varying.update(equation.outvars)
         self._fixed = jaxprs.part(self._step, fixed)
-        self._stages = list(self._split())
+
+    @functools.cached_property
+    def _stages(self) -> list[_Stage]:
+        return list(self._split())
 
     def _split(self) -> Iterator[_Stage]:
         """The nodes of the graph are the equations, and then the variables of the state."""
@@ -67,12 +70,14 @@ class Stages:
     def are_worthwhile(self) -> bool:
         """Whether most weights are outside the cycles, and outweigh the copies of the state."""
         step = self._step
+        if (weights := jaxprs.bytes_of(step.constvars)) < _HEAVY_BYTES:
+            return False
         # Steps past the last are computed too, and a loop might never end on their values.
         if jaxprs.calls_python(step) or {"while", "cond"}.intersection(jaxprs.primitives(step)):
             return False
         batched = {x for part, updates in self._stages if not updates for x in part.invars}
         shared = jaxprs.bytes_of(batched.intersection(step.constvars))
-        rest = jaxprs.bytes_of(step.constvars) - shared
+        rest = weights - shared
         return shared >= max(_HEAVY_BYTES, rest, 4 * jaxprs.bytes_of(self._updates))
 
     def replay(self, constants: Sequence[Array], state: Any, inputs: Any, is_real: Array) -> Any:

@@ -130,7 +130,7 @@ class WeightedSum:
     def _by_bytes(self, x: Quantized, w: Quantized, bias: Array | None, dtype: Any) -> Array:
         """Only int8 products are fast, and exact everywhere, so int16 goes a byte at a time."""
         terms = [] if bias is None else [bias]
-        is_whole = self.takes_int16 and self.depth * x.limit * w.limit < UNBOUNDED
+        is_whole = self.takes_int16 and largest_sum(self.depth, x, w, None) < UNBOUNDED
         for x_byte, x_shift in [(as_factor(x), 0)] if is_whole else _bytes_of(x):
             for w_byte, w_shift in _bytes_of(w):
                 with jax.enable_x64(False):
