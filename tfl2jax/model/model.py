@@ -274,3 +274,18 @@ class Model:
                 "model.init_state(), and call outputs, state = model.step(state, *inputs), or "
                 "model.scan for many steps."
             )
+
+
+def plan_of(model: Model) -> Plan:
+    """What was loaded, for the layers above the model. It is not public."""
+    return model._plan
+
+
+def stored_module_of(model: Model) -> Module:
+    """The whole file with the model's weights, as `save` would write it."""
+    return model._stored_module()
+
+
+def sibling_of(model: Model, **settings: Any) -> Model:
+    """The same weights under other `Settings`."""
+    return model._sibling(**settings)
