@@ -159,6 +159,11 @@ class Node:
     version: int = 1
     index: int = 0
     """The position in the file, which passes keep so that messages can point at it."""
+    lacks_option_table: bool = False
+    """The file has no option table for this builtin, so `options` holds the schema's defaults.
+
+    LiteRT starts from zeroed parameters then, which are not always those defaults.
+    """
 
     @property
     def operands(self) -> Iterator[int]:

@@ -115,6 +115,7 @@ class _Reader:
             custom_options=custom_options,
             version=code["version"],
             index=index,
+            lacks_option_table=_lacks_option_table(self.dialect, op, table),
         )
 
     def tensor(self, table: Table) -> ir.Tensor:
@@ -174,13 +175,20 @@ class _Reader:
         return raw
 
 
+def _lacks_option_table(dialect: Dialect, op: str, operator: Table) -> bool:
+    """LiteRT reads another op's table as no table."""
+    if (place := dialect.option_tables.get(op)) is None:
+        return False
+    field, table = place
+    return operator[field] is None or operator[field][0] != table
+
+
 def _options(dialect: Dialect, op: str, operator: Table) -> dict[str, Any]:
     if (place := dialect.option_tables.get(op)) is None:
         return {}
     field, table = place
-    stored_table, options = operator[field] or (None, {})
-    if stored_table != table:  # LiteRT reads another op's table as no table.
-        options = dialect.schema.defaults(table)
+    is_absent = _lacks_option_table(dialect, op, operator)
+    options = dialect.schema.defaults(table) if is_absent else operator[field][1]
     return {name: _plain(value) for name, value in options.items()}
 
 

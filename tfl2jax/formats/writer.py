@@ -89,7 +89,7 @@ class _Writer:
             "custom_options": _bytes(node.custom_options) if node.custom_options else None,
             "intermediates": node.intermediates or None,
         }
-        if place := self.dialect.option_tables.get(node.op):
+        if not node.lacks_option_table and (place := self.dialect.option_tables.get(node.op)):
             options = {k: _bytes(v) if isinstance(v, bytes) else v for k, v in node.options.items()}
             table[place[0]] = (place[1], options)
         return table
