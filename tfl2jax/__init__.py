@@ -8,7 +8,14 @@ from tfl2jax.errors import (
     OptionError,
     UnsupportedError,
 )
-from tfl2jax.interpreter import Interpreter, OpResolverType
+from tfl2jax.interpreter import (
+    Delegate,
+    Interpreter,
+    InterpreterWithCustomOps,
+    OpResolverType,
+    SignatureRunner,
+    load_delegate,
+)
 from tfl2jax.model.inspection import inspect
 from tfl2jax.model.load import load
 from tfl2jax.model.model import Model
@@ -19,17 +26,21 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "Delegate",
     "Error",
     "FormatError",
     "InputError",
     "Interpreter",
+    "InterpreterWithCustomOps",
     "Model",
     "OpResolverType",
     "OptionError",
     "Options",
+    "SignatureRunner",
     "TensorSpec",
     "UnsupportedError",
     "__version__",
     "inspect",
     "load",
+    "load_delegate",
 ]
