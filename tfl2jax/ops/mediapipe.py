@@ -1,6 +1,5 @@
 """The custom ops of MediaPipe's models."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -9,8 +8,8 @@ import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
-from tfl2jax.ir import Graph, Node
-from tfl2jax.kernels import PORTABLE, Kernels, Window, windows
+from tfl2jax.ir import Graph, Node, Tensor
+from tfl2jax.kernels import PORTABLE, Kernels, Window
 from tfl2jax.ops.convolution import convolve_transposed
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Output
@@ -18,14 +17,33 @@ from tfl2jax.quant import Output
 
 @op("CUSTOM:Convolution2DTransposeBias", "T, T, T -> T", T="float32")
 def upsample(
-    x: Array, w: Array, bias: Array, *, window: Window, kernels: Kernels, to: Output
+    x: Array,
+    w: Array,
+    bias: Array,
+    *,
+    window: Window,
+    graph: Graph,
+    node: Node,
+    kernels: Kernels,
+    to: Output,
 ) -> Array:
+    """Several sizes convolve to the operand's, and only the stored shapes say which is meant."""
+    (operand, *_), (result,) = graph.tensors_of(node)
     shape = np.array(x.shape, object)
     for axis, stride in enumerate(window.strides, 1):
-        cells, last = w.shape[axis], x.shape[axis] - 1
-        trimmed = max(cells - last % stride - 1, 0) if window.padding == "SAME" else 0
-        shape[axis] = stride * last + cells - trimmed
+        least = 1 if window.padding == "SAME" else w.shape[axis]
+        tail = _stored_tail(operand, result, axis, stride)
+        if tail not in range(least, least + stride):
+            tail = stride if window.padding == "SAME" else least
+        shape[axis] = stride * (x.shape[axis] - 1) + tail
     return convolve_transposed(shape, w, x, bias, window=window, kernels=kernels, to=to)
+
+
+def _stored_tail(operand: Tensor | None, result: Tensor, axis: int, stride: int) -> int | None:
+    """How many pixels the result has from its last step on, if the file fixes both sizes."""
+    if operand and all(len(t.shape) == 4 and axis not in t.free_axes for t in (operand, result)):
+        return result.shape[axis] - stride * (operand.shape[axis] - 1)
+    return None
 
 
 @op("CUSTOM:MaxPoolingWithArgmax2D", "T -> T, T", T="float32")
@@ -33,12 +51,15 @@ def max_pool_with_cells(
     x: Array, *, window: Window, kernels: Kernels, to: Output
 ) -> tuple[Array, Array]:
     """The second result numbers the winning cell of each window, as a float."""
-    padded = kernels.materialize(windows.pad(x, window.pads(x), -np.inf))
+    # The padding repeats the border, so a cell of it can win.
+    padded = kernels.materialize(jnp.pad(x, ((0, 0), *window.pads(x), (0, 0)), mode="edge"))
     taps = list(window.taps(padded, window.positions(x)))
-    best, cell = functools.reduce(jnp.maximum, taps), jnp.zeros_like(taps[0])
-    # Among equals the first wins, going down each column.
-    for number in np.arange(len(taps)).reshape(window.size).T.ravel()[::-1]:
-        cell = jnp.where(taps[number] == best, np.float32(number), cell)
+    best, cell = taps[0], jnp.zeros_like(taps[0])
+    # Going down each column, only a larger value takes over: not an equal one, and not a NaN.
+    for number in np.arange(len(taps)).reshape(window.size).T.ravel()[1:]:
+        is_larger = taps[number] > best
+        best = jnp.where(is_larger, taps[number], best)
+        cell = jnp.where(is_larger, np.float32(number), cell)
     return to.activation(best), cell
 
 
