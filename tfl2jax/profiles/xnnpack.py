@@ -1,21 +1,24 @@
 """LiteRT as it comes on x86-64: XNNPACK for the nodes that it takes, else the optimized kernels."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from tfl2jax.arrays import Array, namespace
-from tfl2jax.ir import Node, Tensor
+from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.kernels import Kernels
-from tfl2jax.ops import images, reductions
+from tfl2jax.ops import images, products, reductions
 from tfl2jax.ops.schemes import WeightedSum
 from tfl2jax.profiles.optimized import OPTIMIZED, covers_its_strides
 from tfl2jax.profiles.profile import Profile
-from tfl2jax.quant import Conventions, Encoding, Output, Quantized, hybrid, rounding, tables
+from tfl2jax.quant import Blocks, Conventions, Encoding, Output, Quantized, hybrid, rounding, tables
 from tfl2jax.quant.encoding import unfused, without_gradient
 
 XNNPACK = Profile("xnnpack")
@@ -31,34 +34,88 @@ def _keeps_type(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
     return bool(inputs[0].type == out.type and max(len(t.shape) for t in inputs) <= 6)
 
 
+def _can_pack(constants: Sequence[Tensor | None]) -> bool:
+    """Weights and a bias are packed ahead of time, and an integer bias must declare its scale."""
+    return all(
+        tensor.is_constant and (tensor.type != "int32" or tensor.is_quantized)
+        for tensor in filter(None, constants)
+    )
+
+
 def _takes_convolution(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
-    x, w = inputs[2 if node.op == "TRANSPOSE_CONV" else 0], inputs[1]
-    is_depthwise = node.op == "DEPTHWISE_CONV_2D"
-    return (
-        all(tensor.is_constant for tensor in inputs if tensor and tensor is not x)
+    is_transposed, is_depthwise = node.op == "TRANSPOSE_CONV", node.op == "DEPTHWISE_CONV_2D"
+    x, w, *bias = (inputs[2], inputs[1], *inputs[3:]) if is_transposed else inputs
+    multiplier = node.options.get("depth_multiplier", 1)
+    return bool(
+        _can_pack([w, *bias])
         and len(x.shape) == len(out.shape) == 4
         and (
             w.type == x.type == out.type
             or ((w.type, x.type) == ("int8", "float32") and not is_depthwise)
         )
-        and node.options.get("depth_multiplier", 1) > 0
-        and (node.op != "TRANSPOSE_CONV" or covers_its_strides(inputs, out, node))
+        and multiplier > 0
+        and w.shape[-1] % multiplier == 0
+        and (not is_transposed or (inputs[0].is_constant and covers_its_strides(inputs, out, node)))
     )
 
 
 def _takes_dense(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
     x, w, *bias = inputs
-    blocks = w.block_quantization
+    filters = Encoding.of(w)
     return bool(
-        all(tensor.is_constant for tensor in (w, *bias) if tensor)
+        _can_pack([w, *bias])
         and x.type == out.type
         and (x.type == "uint8") == (w.type == "uint8")
         and w.shape[-1] % {"int4": 2, "int2": 4}.get(w.type, 1) == 0
+        and (w.type != "int2" or np.size(filters.scale) == w.shape[0])
+        and not (w.type == x.type == "int8" and np.any(filters.zero_point))
         and not w.sparsity
-        and (
-            not blocks
-            or (w.type == "int4" and blocks.block_size % 32 == 0 and not blocks.block_shape)
-        )
+        and not w.block_quantization
+    )
+
+
+def _takes_blocks(inputs: Sequence[Any], *_: object) -> bool:
+    _, w, *bias = inputs
+    blocks = w.block_quantization
+    return bool(
+        blocks and blocks.block_size % 32 == 0 and w.type == "int4" and _can_pack([w, *bias])
+    )
+
+
+@XNNPACK.overrides("FULLY_CONNECTED", "hybrid", _takes_blocks)
+def dense_in_blocks(
+    x: Array,
+    w: Blocks,
+    bias: Array | None,
+    *,
+    keep_num_dims: bool,
+    asymmetric_quantize_inputs: bool,
+    graph: Graph,
+    node: Node,
+    kernels: Kernels,
+    to: Output,
+) -> Array:
+    """It packs the scales as bfloat16, and leaves a layer with a negative one to LiteRT."""
+    scales = w.scales.astype(np.float32)
+    is_taken = (scales >= 0).all()
+    # XLA may skip a cast to bfloat16 and back, but never this.
+    packed = lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)
+
+    def quantize_row(row: Array, *, asymmetric: bool) -> hybrid.Group:
+        ways = hybrid.quantize_group_to_even, hybrid.quantize_group
+        groups = (way(row, asymmetric=asymmetric) for way in ways)
+        return hybrid.Group(*map(functools.partial(jnp.where, is_taken), *groups))
+
+    return products.fully_connected_in_blocks(
+        x,
+        replace(w, scales=jnp.where(is_taken, packed, scales)),
+        bias,
+        keep_num_dims=keep_num_dims,
+        asymmetric_quantize_inputs=asymmetric_quantize_inputs,
+        graph=graph,
+        node=node,
+        kernels=kernels,
+        to=replace(to, conventions=Conventions(on_the_fly=quantize_row)),
     )
 
 
@@ -127,8 +184,17 @@ def _takes_rescaling(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
     )
 
 
-@XNNPACK.overrides("QUANTIZE LEAKY_RELU", "q8", _takes_rescaling)
-def rescale(x: Quantized, *, alpha: float = 1.0, out: Encoding) -> Array:
+@XNNPACK.overrides("QUANTIZE", "q8", _takes_rescaling)
+def requantize(x: Quantized, *, out: Encoding) -> Array:
+    """A multiplier of 15 bits, none of them finer than 2**-15, and one rounding with ties up."""
+    ratio = _ratio(x, out)
+    shift = 15 - max(math.frexp(ratio)[1], 0)
+    multiplier = np.int32(np.rint(ratio * 2**shift))
+    return out.codes((x.steps * multiplier + (1 << (shift - 1))) >> shift)
+
+
+@XNNPACK.overrides("LEAKY_RELU", "q8", _takes_rescaling)
+def leaky_relu(x: Quantized, *, alpha: float, out: Encoding) -> Array:
     """By whole 256ths, with ties up."""
     above, below = (np.int32(np.rint(256 * (_ratio(x, out) * np.float32(n)))) for n in (1, alpha))
     return out.codes((x.steps * namespace(x.codes).where(x.steps < 0, below, above) + 128) >> 8)
@@ -174,7 +240,7 @@ def through_table(x: Quantized, *, function: tables.HostFunction, out: Encoding)
 
 def _takes_reduction(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
     axes = inputs[1]
-    is_listed = axes.is_constant and axes.type == "int32" and math.prod(axes.shape) > 0
+    is_listed = axes.is_constant and axes.type == "int32" and 0 < math.prod(axes.shape) <= 6
     return bool(_keeps_type(inputs, out, node) and is_listed and inputs[0].shape)
 
 

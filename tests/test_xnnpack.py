@@ -1,0 +1,145 @@
+"""Corners of stock LiteRT that the random one-op models seldom reach."""
+
+import itertools
+import struct
+
+import numpy as np
+import pytest
+from building import Net, file_of
+from checking import assert_agree
+
+import tfl2jax
+from tfl2jax import ir
+
+PADDINGS = {"SAME": 1, "VALID": 2}
+
+
+def assert_equals_stock(oracle, file, *inputs, exact=False):
+    (expected,) = oracle.run(file, [inputs], runtime="xnnpack")
+    assert_agree(tfl2jax.load(file, arithmetic="xnnpack")(*inputs), expected, exact=exact)
+
+
+@pytest.mark.parametrize("type", ["int8", "uint8"])
+def test_requantizing_at_every_magnitude_of_the_ratio(type, oracle):
+    random, net = np.random.default_rng(0), Net()
+    codes = np.arange(256).astype(type)
+    x = net.input(type, codes.shape, q=(0.05, 100))
+    # These two lie so near a tie that a multiplier with one bit more gives other codes.
+    ratios = [3.1249492, 2.0312738, 2.0**-8, 1.99999, 2.0**7, *2 ** random.uniform(-9, 8, 40)]
+    outputs = [net.add("QUANTIZE", x, shape=(256,), q=(0.05 / ratio, 90)) for ratio in ratios]
+    assert_equals_stock(oracle, file_of(net.returning(*outputs)), codes, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("type", "size", "has_shape", "first_scale"),
+    [
+        ("int4", 32, False, 0.02),
+        ("int4", 64, True, 0.02),
+        ("int4", 32, False, 0.0),
+        ("int4", 32, False, -0.02),
+        ("int4", 32, True, -0.02),
+        ("int4", 16, False, 0.02),
+        ("int8", 32, True, 0.02),
+    ],
+)
+def test_dense_layers_in_blocks(type, size, has_shape, first_scale, oracle):
+    random, net = np.random.default_rng(0), Net()
+    scales = random.uniform(0.01, 0.05, (24, 128 // size))
+    scales[0, 0] = first_scale
+    shape = (1, size) if has_shape else ()
+    blocks = ir.BlockQuantization(net.constant(scales, "float16"), None, size, shape)
+    w = net.constant(random.integers(-8, 8, (24, 128)), type, block_quantization=blocks)
+    bias = net.constant(random.normal(size=24), "float32")
+    net.returning(
+        net.add("FULLY_CONNECTED", net.input("float32", (3, 128)), w, bias, shape=(3, 24))
+    )
+    assert_equals_stock(oracle, file_of(net), random.standard_normal((3, 128), np.float32))
+
+
+def upsampling(padding, cells, stride, size, results):
+    """Returns one upsampled picture for each of the stored shapes in `results`."""
+    random, net = np.random.default_rng(0), Net()
+    operands = [
+        net.input("float32", (1, *size, 2)),
+        net.constant(random.normal(size=(3, *cells, 2)), "float32"),
+        net.constant(random.normal(size=3), "float32"),
+    ]
+    options = struct.pack("<3i", PADDINGS[padding], stride[1], stride[0])
+    outputs = [net.tensor(shape=shape) for shape in results]
+    for y in outputs:
+        net.node("CUSTOM:Convolution2DTransposeBias", operands, [y], custom_options=options)
+    return file_of(net.returning(*outputs))
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize(("cells", "stride"), [((2, 3), (2, 2)), ((4, 3), (3, 1))])
+def test_mediapipe_upsamples_to_each_size_that_fits(padding, cells, stride, oracle):
+    size = (3, 4)
+    first = np.multiply(stride, np.subtract(size, 1)) + (1 if padding == "SAME" else cells)
+    sizes = itertools.product(*map(range, first, first + stride))
+    file = upsampling(padding, cells, stride, size, [(1, *each, 3) for each in sizes])
+    x = np.random.default_rng(1).standard_normal((1, *size, 2), np.float32)
+    assert_equals_stock(oracle, file, x)
+
+
+@pytest.mark.parametrize(
+    ("size", "stored"), [((None, None), (1, None, None, 3)), ((3, 5), ()), ((3, 5), (1, 1, 1, 3))]
+)
+def test_mediapipe_upsamples_by_its_strides_where_no_stored_size_fits(size, stored):
+    model = tfl2jax.load(upsampling("SAME", (2, 2), (2, 2), size, [stored]))
+    assert model(np.ones((1, 3, 5, 2), np.float32)).shape == (1, 6, 10, 3)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize(("window", "size"), [((2, 2), (5, 7)), ((3, 2), (4, 6)), ((3, 4), (7, 5))])
+def test_mediapipe_pools_and_unpools_odd_sizes_with_ties_and_nans(padding, window, size, oracle):
+    net = Net()
+    rounded = np.ceil if padding == "SAME" else np.floor
+    small = rounded(np.divide(size, window)).astype(int)
+    pooled = [net.tensor(shape=(1, *small.tolist(), 3)) for _ in range(2)]
+    spread = net.tensor(shape=(1, *(small * window).tolist(), 3))
+
+    def options(padding):
+        return struct.pack("<6i16x", PADDINGS[padding], *window[::-1], *window[::-1], 0)
+
+    x = net.input("float32", (1, *size, 3))
+    net.node("CUSTOM:MaxPoolingWithArgmax2D", [x], pooled, custom_options=options(padding))
+    net.node("CUSTOM:MaxUnpooling2D", pooled, [spread], custom_options=options("VALID"))
+    values = np.random.default_rng(0).choice(
+        np.float32([-np.inf, -2, -1, 1, np.nan]), (1, *size, 3)
+    )
+    assert_equals_stock(oracle, file_of(net.returning(pooled[0], spread)), values)
+
+
+@pytest.mark.parametrize(
+    ("op", "change"),
+    [
+        ("FULLY_CONNECTED", {"bias_q": None}),
+        ("CONV_2D", {"bias_q": None}),
+        ("DEPTHWISE_CONV_2D", {"bias_q": None, "depth_multiplier": 1}),
+        ("DEPTHWISE_CONV_2D", {"depth_multiplier": 3}),
+        ("FULLY_CONNECTED", {"zero_point": 1}),
+        ("FULLY_CONNECTED", {"type": "int2"}),
+    ],
+    ids=str,
+)
+def test_layers_that_xnnpack_leaves_to_the_optimized_kernels(op, change, oracle):
+    def layer(type="int8", zero_point=0, bias_q=(2.0**-8, 0), **options):
+        random, net = np.random.default_rng(0), Net()
+        shape = (16, 16) if op == "FULLY_CONNECTED" else (1, 1, 1, 16)
+        if op == "FULLY_CONNECTED":
+            options["keep_num_dims"] = True
+        else:
+            options |= {"stride_h": 1, "stride_w": 1}
+        outputs = 1 if op == "CONV_2D" else 16
+        operands = (
+            net.input("int8", (1, 24, 24, 16), q=(2.0**-4, 3)),
+            net.constant(random.integers(-2, 2, shape), type, q=(2.0**-4, zero_point)),
+            net.constant(random.integers(-99, 99, outputs), "int32", q=bias_q),
+        )
+        # Such scales put many results on a tie, which the two round differently.
+        y = net.add(op, *operands, shape=(1, 24, 24, outputs), q=(2.0**-2, 0), **options)
+        return file_of(net.returning(y))
+
+    x = np.random.default_rng(1).integers(-128, 128, (1, 24, 24, 16), np.int8)
+    assert_equals_stock(oracle, layer(**change), x, exact=True)
