@@ -115,8 +115,7 @@ class Plan:
             calls.check_types(self.blueprint.computed, graph)
         if found := support.report(support.problems(graphs, self.blueprint.profile)):
             raise UnsupportedError(
-                f"it needs what tfl2jax does not compute:\n{found}\n"
-                "tfl2jax.inspect describes the file; outputs= runs the part before these ops."
+                f"it needs what tfl2jax does not compute:\n{found}\n{support.advice(graphs)}"
             )
         for index in (*entry.inputs, *entry.outputs):
             if feature := support.tensor_feature(tensor := entry.tensors[index]):

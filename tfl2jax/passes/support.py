@@ -1,11 +1,11 @@
 """Finds everything in a graph that no rule computes, so that one error can list it all."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tfl2jax.ir import DTYPES, Graph, Node, Tensor
 from tfl2jax.ops import find_rule, rules_for
-from tfl2jax.profiles import Profile
+from tfl2jax.profiles import PROFILES, Profile, gap_in
 
 
 class Problem(NamedTuple):
@@ -32,6 +32,15 @@ def report(found: Iterable[Problem]) -> str:
     )
 
 
+def advice(graphs: Sequence[Graph]) -> str:
+    """The way forward, for graphs that the chosen arithmetic refuses."""
+    working = [name for name, profile in PROFILES.items() if not any(problems(graphs, profile))]
+    if not working:
+        return "tfl2jax.inspect describes the file; outputs= runs the part before these ops."
+    choices = " or ".join(f'arithmetic="{name}"' for name in working)
+    return f"It loads with {choices}, whose integers may differ."
+
+
 def _reason(graph: Graph, node: Node, profile: Profile) -> str | None:
     if not rules_for(node):
         return _why_absent(node.op)
@@ -45,7 +54,8 @@ def _reason(graph: Graph, node: Node, profile: Profile) -> str | None:
     if objection := rule.objection(graph, node):
         return f"it has {objection}"
     if not profile.rule_for(graph, node):
-        return f"its {profile.name!r} arithmetic is not modelled for {types}"
+        gap = gap_in(profile, graph, node)
+        return f"its {profile.name!r} arithmetic is not modelled for {types}, {gap}"
     return None
 
 

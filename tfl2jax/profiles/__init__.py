@@ -1,5 +1,6 @@
 """Whose integers to reproduce: each runtime as its departures from the reference rules."""
 
+from tfl2jax.profiles.gaps import gap_in
 from tfl2jax.profiles.micro import MICRO
 from tfl2jax.profiles.optimized import OPTIMIZED
 from tfl2jax.profiles.profile import Profile
@@ -8,4 +9,4 @@ from tfl2jax.profiles.xnnpack import XNNPACK
 
 PROFILES = {profile.name: profile for profile in (REFERENCE, XNNPACK, OPTIMIZED, MICRO)}
 
-__all__ = ["CIRCLE_REFERENCE", "PROFILES", "Profile"]
+__all__ = ["CIRCLE_REFERENCE", "PROFILES", "Profile", "gap_in"]
