@@ -11,6 +11,7 @@ from tfl2jax.ops.registry import op
 from tfl2jax.quant import Activation, Encoding, Output, Quantized, fixed_point, functions, tables
 from tfl2jax.quant.encoding import ACTIVATIONS
 from tfl2jax.quant.fixed_point import multiply_16, shift_left, shift_right
+from tfl2jax.quant.floats import quotient
 from tfl2jax.quant.tables import in_c
 
 
@@ -105,7 +106,7 @@ def gelu_quantized(x: Quantized, *, approximate: bool, out: Encoding) -> Array:
 
 @op("HARD_SWISH", "T -> T", T="float")
 def hard_swish(x: Array) -> Array:
-    return x * (x + 3).clip(0, 6) / 6
+    return quotient(x * (x + 3).clip(0, 6), x.dtype.type(6))
 
 
 @op("HARD_SWISH", "T -> T", T="q8")

@@ -12,7 +12,7 @@ from jax import lax
 from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.unary import apply
-from tfl2jax.quant import Output, Quantized, fixed_point, functions
+from tfl2jax.quant import Output, Quantized, fixed_point, floats, functions
 from tfl2jax.quant.fixed_point import multiply, shift_right
 from tfl2jax.quant.rounding import Promise, twice
 
@@ -38,7 +38,7 @@ Combine = Callable[[Array, Array], Array]
 @op("MUL", "T, T -> T", T="float integer complex64", symbolic=True, combine=operator.mul)
 def arithmetic(a: Array, b: Array, *, combine: Combine, to: Output) -> Array:
     result = combine(a, b)
-    return result if is_symbolic(a, b) else to.activation(result)
+    return result if is_symbolic(a, b) else to.saturate(result)
 
 
 for _op, _name, _kinds in (
@@ -49,25 +49,28 @@ for _op, _name, _kinds in (
     ("POW", "power", "float"),
     ("STABLEHLO_ADD", "add", "float integer"),
     ("STABLEHLO_AND", "bitwise_and", "integer bool"),
-    ("STABLEHLO_MAXIMUM", "maximum", "float integer bool"),
-    ("STABLEHLO_MINIMUM", "minimum", "float integer bool"),
     ("STABLEHLO_MULTIPLY", "multiply", "float integer"),
     ("STABLEHLO_SHIFT_LEFT", "left_shift", "integer"),
 ):
     op(_op, "T, T -> T", T=_kinds, name_in_numpy=_name)(apply)
 
 
+op("STABLEHLO_MAXIMUM", "T, T -> T", T="float integer bool")(floats.larger)
+op("STABLEHLO_MINIMUM", "T, T -> T", T="float integer bool")(floats.smaller)
+
+
 @op("MAXIMUM", "T, T -> T", T="float integer", raw=True, symbolic=True, is_max=True)
 @op("MINIMUM", "T, T -> T", T="float integer", raw=True, symbolic=True, is_max=False)
-def extremum(a: Array, b: Array, *, is_max: bool, xp: Namespace) -> Array:
+def extremum(a: Array, b: Array, *, is_max: bool) -> Array:
+    """Unlike StableHLO's, these keep a NaN on the right, and pass over one on the left."""
     if is_symbolic(a, b):
         return np.frompyfunc(jax.core.max_dim if is_max else jax.core.min_dim, 2, 1)(a, b)
-    return xp.maximum(a, b) if is_max else xp.minimum(a, b)
+    return floats.larger(b, a) if is_max else floats.smaller(b, a)
 
 
 @op("ADD_N", "T... -> T", T="float integer")
-def add_all(*terms: Array) -> Array:
-    return functools.reduce(operator.add, terms)
+def add_all(*terms: Array, to: Output) -> Array:
+    return to.saturate(functools.reduce(operator.add, terms))
 
 
 @op("SQUARED_DIFFERENCE", "T, T -> T", T="float signed")
@@ -77,14 +80,16 @@ def squared_difference(a: Array, b: Array) -> Array:
 
 @op("DIV", "T, T -> T", T="float")
 def divide(a: Array, b: Array, *, to: Output) -> Array:
-    return to.activation(a / b)
+    return to.saturate(floats.quotient(a, b))
 
 
 @op("DIV", "T, T -> T", T="signed")
 def divide_integers(a: Array, b: Array, *, to: Output, xp: Namespace, require: Require) -> Array:
     """Toward zero, as converters expect of it. NNAPI's op of this name rounds down."""
     require(b != 0, "a division by zero")
-    return to.activation((a - xp.fmod(a, b)) // b)
+    lowest, highest = floats.finite_extremes(a.dtype)
+    overflows = (a == lowest) & (b == -1)
+    return to.activation(xp.where(overflows, highest, (a - xp.fmod(a, b)) // b))
 
 
 @op("FLOOR_DIV", "T, T -> T", T="float")

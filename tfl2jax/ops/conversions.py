@@ -1,5 +1,7 @@
 """Changes of type and of quantization."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -7,7 +9,7 @@ from jax import lax
 from tfl2jax.arrays import Array, is_symbolic, namespace
 from tfl2jax.ir import code_range
 from tfl2jax.ops.registry import Require, moves, op
-from tfl2jax.quant import Blocks, Encoding, Output, Quantized
+from tfl2jax.quant import Blocks, Encoding, Output, Quantized, floats
 from tfl2jax.quant.encoding import unfused, without_gradient
 from tfl2jax.quant.fixed_point import round_away
 
@@ -33,19 +35,23 @@ def dequantize(x: Quantized | Blocks) -> Array:
 
 @op("DEQUANTIZE", "float16|bfloat16|float8_e4m3fn|float8_e5m2 -> float32")
 @op("CAST", "any -> any", raw=True, symbolic=True, ignores="in_data_type out_data_type")
-def cast(x: Array, *, out: Encoding) -> Array:
+def cast(x: Array, *, nan_is_highest: bool = True, out: Encoding) -> Array:
     if is_symbolic(x) and out.dtype.kind == "i":
         return x
     if is_symbolic(x):
         return jnp.asarray(x.tolist()).astype(out.dtype)
     if x.dtype.kind == "c" and out.dtype.kind != "c":
         x = x.real
-    if "int" in out.dtype.name and jnp.issubdtype(x.dtype, jnp.floating):
-        # JAX saturates and turns NaN into 0, as LiteRT does; NumPy leaves both undefined.
-        if "int4" in out.dtype.name or "int2" in out.dtype.name:
-            x = x.clip(*code_range(out.dtype))
-        return jnp.asarray(x).astype(out.dtype)
+    if "int" in out.dtype.name and floats.is_float(x):
+        return _truncated(x, out.dtype, code_range(out.dtype)[1] if nan_is_highest else 0)
     return x.astype(out.dtype)
+
+
+def _truncated(x: Array, dtype: np.dtype[Any], for_nan: int) -> Array:
+    """JAX saturates, as LiteRT does; NumPy leaves that undefined."""
+    if "int4" in dtype.name or "int2" in dtype.name:
+        x = x.clip(*code_range(dtype))
+    return jnp.where(x == x, jnp.asarray(x).astype(dtype), np.asarray(for_nan, dtype))
 
 
 @op("BITCAST", "float|integer -> float|integer", raw=True)
@@ -72,7 +78,7 @@ def fake_quantize(x: Array, *, min: float, max: float, num_bits: int, narrow_ran
     scale = (np.float32(max) - np.float32(min)) / (highest - lowest)
     zero_point = round_away(np.clip(lowest - np.float32(min) / scale, lowest, highest))
     low, high = (lowest - zero_point) * scale, (highest - zero_point) * scale
-    clipped = x.clip(low, high)
+    clipped = floats.without_nan(x, low).clip(low, high)
     rounded = unfused(round_away((clipped - low) * (1 / scale)) * scale) + low
     return straight_through(rounded, clipped)
 

@@ -14,6 +14,7 @@ from tfl2jax.kernels import Finish, Kernels, unchanged
 from tfl2jax.ops.registry import moves, op
 from tfl2jax.quant.encoding import unfused
 from tfl2jax.quant.fixed_point import round_away, shift_right
+from tfl2jax.quant.floats import quotient
 
 
 class Axis(NamedTuple):
@@ -38,7 +39,7 @@ class Axis(NamedTuple):
         """In float32, where each new pixel lies among the old ones."""
         old, new = (span.astype(np.float32) for span in self.spans)
         pixels = self.xp.arange(self.new_size, dtype=np.float32)
-        return (pixels + np.float32(0.5 * self.half_pixel_centers)) * (old / new)
+        return (pixels + np.float32(0.5 * self.half_pixel_centers)) * quotient(old, new)
 
     def take(self, x: Array, indices: Array) -> Array:
         return jnp.take(x, self.inside(indices), self.axis, mode="clip")

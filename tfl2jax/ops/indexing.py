@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from tfl2jax.arrays import Array, Namespace, extremes, is_traced, namespace
+from tfl2jax.arrays import Array, Namespace, is_traced, namespace
 from tfl2jax.errors import InputError
 from tfl2jax.ops.registry import Require, moves, op
 from tfl2jax.ops.shapes import sizes_of
-from tfl2jax.quant import Blocks, Encoding, Quantized
+from tfl2jax.quant import Blocks, Encoding, Quantized, floats
 
 _INDEX = "int16|index"
 
@@ -149,9 +149,11 @@ _SEGMENTED = "T, int32, static int32 -> T"
 @op("UNSORTED_SEGMENT_MIN", _SEGMENTED, T="float32 int32", how="min")
 def reduce_segments(x: Array, ids: Array, count: Array, *, how: str, require: Require) -> Array:
     """A negative id belongs to no segment."""
-    segments, (lowest, highest) = count.item(), np.nan_to_num(extremes(x.dtype))
+    segments, (lowest, highest) = count.item(), floats.finite_extremes(x.dtype)
     require(ids < segments, f"an index out of range for {segments} segments")
     start = {"add": 0, "multiply": 1, "max": lowest, "min": highest}[how]
+    if how in ("max", "min"):
+        x = floats.without_nan(x, start)
     base = jnp.full((segments, *x.shape[ids.ndim :]), start, x.dtype)
     return getattr(base.at[jnp.where(ids < 0, segments, ids)], how)(x, mode="drop")
 

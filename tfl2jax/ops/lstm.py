@@ -14,6 +14,7 @@ from tfl2jax.ops import recurrent
 from tfl2jax.ops.normalization import standardized
 from tfl2jax.ops.recurrent import ANY_ACTIVATION, CELL_ACTIVATIONS, WEIGHTS, Projector, stacked
 from tfl2jax.ops.registry import op
+from tfl2jax.quant import floats
 
 INPUT, FORGET, CELL, OUTPUT = range(4)
 
@@ -137,7 +138,7 @@ class FloatCell:
 
 
 def clipped(x: Array, limit: float) -> Array:
-    return x.clip(-limit, limit) if limit > 0 else x
+    return floats.without_nan(x, limit).clip(-limit, limit) if limit > 0 else x
 
 
 @op("LSTM", _FLOAT, only={**ANY_ACTIVATION, "kernel_type": ["FULL"]})
@@ -205,7 +206,7 @@ def basic_lstm(
     x: Array, hidden: Array, w: Array, bias: Array, cell: Array, *, kernels: Kernels
 ) -> list[Array]:
     joined = jnp.concatenate([x, hidden], axis=-1)
-    gates = Projector(kernels, False)(joined, w) + bias
+    gates = (Projector(kernels, False)(joined, w) + bias).clip(*floats.finite_extremes(x.dtype))
     added, news, kept, shown = jnp.split(gates, 4, axis=-1)
     cell = jax.nn.sigmoid(added) * jnp.tanh(news) + jax.nn.sigmoid(kept) * cell
     hidden = jax.nn.sigmoid(shown) * jnp.tanh(cell)

@@ -10,6 +10,7 @@ from tfl2jax.kernels import Kernels
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
 from tfl2jax.quant.fixed_point import INT32_MAX, INT32_MIN, multiply, shift_right
+from tfl2jax.quant.floats import quotient
 
 
 @op("SOFTMAX", "T -> T", T="float")
@@ -95,7 +96,7 @@ def standardized(x: Array, axes: int | tuple[int, ...], epsilon: float) -> Array
 @op("L2_NORMALIZATION", "float32 -> float32")
 def normalize(x: Array, *, to: Output) -> Array:
     length = jnp.sqrt(jnp.maximum((x * x).sum(axis=-1, keepdims=True), 1e-12))
-    return to.activation(x / length)
+    return to.activation(quotient(x, length))
 
 
 @op("L2_NORMALIZATION", "T -> T", T="q8")

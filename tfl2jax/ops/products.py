@@ -57,7 +57,7 @@ def fully_connected_unpacking(
         return kernels.matmul(Factor(real), Factor(_rows(x, depth)), None, unchanged)
 
     sums = lax.map(slab_sums, slabs)
-    result = to.activation(add_bias(sums.reshape(outputs, -1).T, checked_bias(bias, outputs)))
+    result = to.saturate(add_bias(sums.reshape(outputs, -1).T, checked_bias(bias, outputs)))
     return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
 
 
@@ -108,7 +108,7 @@ def fully_connected_in_blocks(
         group = to.conventions.on_the_fly(values, asymmetric=asymmetric_quantize_inputs or is_older)
         return _block_sums(Factor(group.codes, group.zero_point), w, kernels) * group.scale
 
-    result = to.activation(add_bias(for_each(row, jnp.asarray(_rows(x, depth))), bias))
+    result = to.saturate(add_bias(for_each(row, jnp.asarray(_rows(x, depth))), bias))
     return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
 
 
@@ -146,7 +146,8 @@ def batch_matmul(
     to: Output,
 ) -> Array:
     def multiply(x: Operand, w: Operand) -> Array:
-        return WeightedSum(kernels.matmul, w.shape[-1], asymmetric_quantize_inputs)(x, w, None, to)
+        layer = WeightedSum(kernels.matmul, w.shape[-1], asymmetric_quantize_inputs)
+        return layer(x, w, None, to.keeping_infinities)
 
     return _batched(multiply, a, b, adj_x, adj_y)
 

@@ -1,4 +1,4 @@
-"""Ops that find the largest values. Among equal ones, the first wins."""
+"""Ops that find the largest values. Among equal ones, the first wins. NaN always loses."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,16 +7,29 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tfl2jax.arrays import Array
 from tfl2jax.ops.registry import op
-from tfl2jax.quant import Encoding
+from tfl2jax.quant import Encoding, floats
 
 _ORDERED = "float integer bool"
 
 
 def first_largest(x: Array, axis: int, *, largest: bool = True) -> Array:
     """Two plain reductions, which XLA:CPU vectorizes; its own `argmax` it does not."""
-    is_best = x == (x.max if largest else x.min)(axis, keepdims=True)
-    index = lax.broadcasted_iota(np.int32, x.shape, axis)
-    return jnp.where(is_best | (x != x), index, x.shape[axis] - 1).min(axis)
+    numbers = floats.without_nan(x, -np.inf if largest else np.inf)
+    is_best = x == (numbers.max if largest else numbers.min)(axis, keepdims=True)
+    size = x.shape[axis]
+    first = jnp.where(is_best, lax.broadcasted_iota(np.int32, x.shape, axis), size).min(axis)
+    return jnp.where(first == size, 0, first)
+
+
+def ranked(x: Array, count: int) -> tuple[Array, Array]:
+    """The largest values of the last axis in order, and their indices."""
+    if not floats.is_float(x):
+        values, indices = lax.top_k(x, count)
+        return values, indices
+    # XLA goes by the bits: -0 is below 0, and a NaN is at the end that its sign points to.
+    keys = floats.without_nan(jnp.where(x == 0, 0, x), np.copysign(np.nan, -1))
+    _, indices = lax.top_k(keys, count)
+    return jnp.take_along_axis(jnp.asarray(x), indices, -1, mode="promise_in_bounds"), indices
 
 
 @op(
@@ -37,7 +50,7 @@ def position_of_extremum(x: Array, axis: Array, *, largest: bool, out: Encoding)
 
 @op("TOPK_V2", "T, static int16|int32 -> T, int16|int32", T="float integer", raw=True)
 def top_k(x: Array, k: Array, *, outs: list[Encoding]) -> tuple[Array, Array]:
-    values, indices = lax.top_k(x, k.item())
+    values, indices = ranked(x, k.item())
     return values, indices.astype(outs[1].dtype)
 
 

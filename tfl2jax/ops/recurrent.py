@@ -1,5 +1,6 @@
 """Plain recurrent layers and SVDF, and what all recurrent ops share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.schemes import Operand, WeightedSum, as_factor, codes_of, largest_sum
-from tfl2jax.quant import Output, Quantized
+from tfl2jax.quant import Activation, Output, Quantized, floats
 from tfl2jax.quant.encoding import ACTIVATIONS
 
 SEQUENCE_OPS = tuple(
@@ -22,8 +23,14 @@ SEQUENCE_OPS = tuple(
 
 WEIGHTS = "float32|qint8"
 
+
+def _rectified(bounds: Activation, x: Array) -> Array:
+    """In a recurrent op, a ReLU takes NaN to its lower bound."""
+    return bounds(x if bounds.low is None else floats.without_nan(x, bounds.low))
+
+
 CELL_ACTIVATIONS: dict[str, Any] = {
-    **ACTIVATIONS,
+    **{name: functools.partial(_rectified, bounds) for name, bounds in ACTIVATIONS.items()},
     "TANH": jnp.tanh,
     "SIGN_BIT": lambda x: jnp.signbit(x).astype(x.dtype),
 }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,11 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from tfl2jax.arrays import Array, extremes
+from tfl2jax.arrays import Array, extremes, namespace
 from tfl2jax.ir import Tensor
 from tfl2jax.kernels import Kernels
 from tfl2jax.ops.registry import op
-from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, rounding
+from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, floats, rounding
 
 
 def resolve_axes(axes: Array, rank: int) -> tuple[int, ...]:
@@ -44,16 +45,27 @@ _ORDERED = "float integer"
 @op("REDUCE_MAX", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="max")
 @op("REDUCE_MIN", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="min")
 def extremum(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
-    initial = extremes(x.dtype)[method == "min"] if x.size == 0 else None
-    return getattr(x, method)(resolve_axes(axes, x.ndim), keepdims=keep_dims, initial=initial)
+    """LiteRT starts from a finite value, but from the first one if it reduces every axis."""
+    resolved = resolve_axes(axes, x.ndim)
+    if not floats.is_float(x) or len(resolved) < x.ndim or x.size == 0:
+        start = floats.finite_extremes(x.dtype)[method == "min"]
+        return extremum_from(start, x, resolved, keep_dims, method)
+    best = extremum_from(extremes(x.dtype)[method == "min"], x, resolved, keep_dims, method)
+    first = x[(0,) * x.ndim]
+    return namespace(x).where(first == first, best, first)
+
+
+def extremum_from(start: Any, x: Array, axes: Sequence[int], keep_dims: bool, method: str) -> Array:
+    """It passes over NaN."""
+    return getattr(floats.without_nan(x, start), method)(axes, keepdims=keep_dims, initial=start)
 
 
 @op("MEAN", "T, static index -> T", T="float integer")
 def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     resolved = resolve_axes(axes, x.ndim)
     count = _count(x.shape, resolved)
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return x.sum(resolved, keepdims=keep_dims) / jnp.asarray(count, x.dtype)
+    if floats.is_float(x):
+        return floats.quotient(x.sum(resolved, keepdims=keep_dims), jnp.asarray(count, x.dtype))
     with jax.enable_x64(True):
         total = jnp.sum(x.astype(np.int64), resolved, keepdims=keep_dims)
         return lax.div(total, np.int64(max(count, 1))).astype(x.dtype)

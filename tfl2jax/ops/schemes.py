@@ -93,10 +93,10 @@ class WeightedSum:
     def __call__(self, x: Operand, w: Operand, bias: Array | None, to: Output) -> Array:
         bias = None if bias is None else checked_bias(bias, math.prod(w.shape) // self.depth)
         if not isinstance(w, Quantized):
-            return self.kernel(Factor(x), Factor(w), bias, finish=to.activation)
+            return self.kernel(Factor(x), Factor(w), bias, finish=to.saturate)
         if not isinstance(x, Quantized):
             products = self.hybrid(x, w, to.conventions.on_the_fly)
-            return to.activation(products if bias is None else products + bias)
+            return to.saturate(products if bias is None else products + bias)
         limit = largest_sum(self.depth, x, w, bias)
 
         def requantize(sums: Array) -> Array:

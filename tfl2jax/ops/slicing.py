@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -117,18 +118,48 @@ def strided_slice(
     shrink_axis_mask: int,
     offset: bool,
     xp: Namespace,
+    require: Require,
 ) -> Array:
+    """With `offset`, `end` counts from wherever the slice starts."""
     starts, stops = (list(v) if is_traced(v) else v.tolist() for v in (begin, end))
-
-    def index(i: int, stride: int) -> Any:
+    sizes = _sizes_by_entry(x.shape, strides.size, ellipsis_mask, new_axis_mask)
+    index: list[Any] = []
+    lengths: list[Any] = []
+    for i, stride in enumerate(strides.tolist()):
         if (ellipsis_mask | new_axis_mask) >> i & 1:
-            return ... if ellipsis_mask >> i & 1 else None
-        if shrink_axis_mask >> i & 1:
-            return 0 if begin_mask >> i & 1 else starts[i]
-        stop = None if end_mask >> i & 1 else starts[i] + stops[i] if offset else stops[i]
-        return slice(None if begin_mask >> i & 1 else starts[i], stop, stride)
+            index.append(... if ellipsis_mask >> i & 1 else None)
+            lengths.append(... if ellipsis_mask >> i & 1 else slice(None))
+        elif shrink_axis_mask >> i & 1:
+            index.append(0 if begin_mask >> i & 1 else _picked(starts[i], sizes[i], require))
+        else:
+            start = None if begin_mask >> i & 1 else starts[i]
+            stop = None if end_mask >> i & 1 else stops[i]
+            is_relative = offset and stop is not None
+            index.append(slice(start, None if is_relative else stop, stride))
+            lengths.append(slice(jax.core.max_dim(-(-stop // stride), 0) if is_relative else None))
+    sliced = xp.asarray(x)[tuple(index)]
+    return sliced[tuple(lengths)] if offset and lengths else sliced
 
-    return xp.asarray(x)[tuple(itertools.starmap(index, enumerate(strides.tolist())))]
+
+def _sizes_by_entry(
+    shape: Sequence[int], entries: int, ellipsis_mask: int, new_axis_mask: int
+) -> dict[int, int]:
+    """The size of the axis that each entry cuts. Those after an ellipsis count from the end."""
+    cutting = [i for i in range(entries) if not (ellipsis_mask | new_axis_mask) >> i & 1]
+    return {
+        i: shape[place - len(cutting) if ellipsis_mask % (1 << i) else place]
+        for place, i in enumerate(cutting)
+    }
+
+
+def _picked(index: Any, size: int, require: Require) -> Any:
+    """LiteRT moves an index before the start onto it, and leaves one past the end unwritten."""
+    if is_traced(index):
+        require(index < size, "an index out of range")
+    elif isinstance(index, int) and isinstance(size, int):
+        require(index < size, "an index out of range")
+        return max(index, -size)
+    return index
 
 
 @moves("DYNAMIC_UPDATE_SLICE", "T, T, index -> T", symbolic=False)

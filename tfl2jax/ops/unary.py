@@ -1,11 +1,11 @@
 """Elementwise functions of one operand."""
 
 import numpy as np
-from jax import lax
 
 from tfl2jax.arrays import Array, Namespace
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
+from tfl2jax.quant.floats import quotient
 
 
 def apply(*operands: Array, name_in_numpy: str, xp: Namespace) -> Array:
@@ -21,8 +21,6 @@ for _op, _name, _kinds in (
     ("LOG", "log", "float"),
     ("LOGICAL_NOT", "logical_not", "bool"),
     ("NEG", "negative", "float signed"),
-    ("ROUND", "rint", "float"),
-    ("SIGN", "sign", "float signed"),
     ("SIN", "sin", "float"),
     ("SQRT", "sqrt", "float"),
     ("SQUARE", "square", "float signed"),
@@ -36,8 +34,20 @@ for _op, _name in (("REAL", "real"), ("IMAG", "imag"), ("COMPLEX_ABS", "abs")):
 
 
 @op("RSQRT", "T -> T", T="float")
-def inverse_root(x: Array) -> Array:
-    return lax.rsqrt(x)
+def inverse_root(x: Array, *, xp: Namespace) -> Array:
+    """XLA's own is an approximation, whose last bit is often off."""
+    return quotient(x.dtype.type(1), xp.sqrt(x))
+
+
+@op("ROUND", "T -> T", T="float")
+def round_to_even(x: Array, *, xp: Namespace) -> Array:
+    """LiteRT rounds up from the floor, so a small negative value becomes a positive zero."""
+    return xp.where((x < 0) & (x >= -0.5), x.dtype.type(0), xp.rint(x))
+
+
+@op("SIGN", "T -> T", T="float signed")
+def sign(x: Array, *, xp: Namespace) -> Array:
+    return xp.where(x == 0, x.dtype.type(0), xp.sign(x))
 
 
 @op("ABS", "T -> T", T="q")

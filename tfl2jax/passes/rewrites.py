@@ -8,6 +8,7 @@ import numpy as np
 from tfl2jax import limits
 from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.ops import find_rule
+from tfl2jax.passes.defaults import with_zeroed_options
 
 _HYBRID_OPS = ("CONV_2D", "FULLY_CONNECTED", "SVDF", "RNN", "LSTM")
 
@@ -15,7 +16,7 @@ _HYBRID_OPS = ("CONV_2D", "FULLY_CONNECTED", "SVDF", "RNN", "LSTM")
 def rewrite(graph: Graph) -> Graph:
     writers = {index: node for node in graph.nodes for index in node.outputs}
     nodes = (_as_list_write(graph, writers, node) or node for node in graph.nodes)
-    return replace(graph, nodes=tuple(nodes))
+    return replace(graph, nodes=tuple(map(with_zeroed_options, nodes)))
 
 
 def _as_list_write(graph: Graph, writers: dict[int, Node], node: Node) -> Node | None:

@@ -1,18 +1,37 @@
 """TFLite Micro's portable kernels, most of which are the reference ones."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.kernels import Kernels, unchanged
-from tfl2jax.ops import binary, integer_lstm, normalization, recurrent
+from tfl2jax.ops import (
+    binary,
+    conversions,
+    integer_lstm,
+    normalization,
+    ranking,
+    recurrent,
+    reductions,
+)
 from tfl2jax.ops.lstm import CELL, FORGET, INPUT, OUTPUT, Weights, clipped
 from tfl2jax.ops.schemes import as_factor, codes_of
 from tfl2jax.profiles.profile import Profile
-from tfl2jax.quant import Output, Quantized, fixed_point, functions, rounding, tables
+from tfl2jax.quant import (
+    Encoding,
+    Output,
+    Quantized,
+    fixed_point,
+    floats,
+    functions,
+    rounding,
+    tables,
+)
 
 MICRO = Profile("micro")
 
@@ -50,6 +69,27 @@ MICRO.add(
     "qint8",
     lambda _, out, __: not out.quantization or not out.quantization.zero_point,
 )
+
+
+def position_of_extremum(x: Array, axis: Array, *, largest: bool, out: Encoding) -> Array:
+    """Nothing compares as better than a NaN in the first place."""
+    first = jnp.take(x, 0, axis.item())
+    position = ranking.position_of_extremum(x, axis, largest=largest, out=out)
+    return jnp.where(first == first, position, 0)
+
+
+def extremum(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
+    start = floats.finite_extremes(x.dtype)[method == "min"]
+    resolved = reductions.resolve_axes(axes, x.ndim)
+    return reductions.extremum_from(start, x, resolved, keep_dims, method)
+
+
+MICRO.add_for_floats("ARG_MAX", functools.partial(position_of_extremum, largest=True))
+MICRO.add_for_floats("ARG_MIN", functools.partial(position_of_extremum, largest=False))
+MICRO.add_for_floats("REDUCE_MAX", functools.partial(extremum, method="max"))
+MICRO.add_for_floats("REDUCE_MIN", functools.partial(extremum, method="min"))
+MICRO.add_for_floats("CAST", functools.partial(conversions.cast, nan_is_highest=False))
+MICRO.add_for_floats("ADD_N", keeps_infinities=True)
 
 
 @MICRO.overrides("LOGISTIC", "qint8", is_tanh=False)

@@ -1,5 +1,6 @@
 """LiteRT's optimized kernels on x86-64, which also run the nodes that XNNPACK leaves."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, extremes
 from tfl2jax.ir import Node, Tensor
 from tfl2jax.kernels import Kernels
 from tfl2jax.ops import binary, normalization, reductions
@@ -198,3 +199,21 @@ def dequantize(x: Quantized) -> Array:
 OPTIMIZED.add(
     "DEQUANTIZE EMBEDDING_LOOKUP", "q qint2 qint4 quint4 qint32 bint2 bint4 bint8 buint4 buint8"
 )
+
+
+def running_extremum(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
+    """A NaN replaces the best value so far, and the next value replaces the NaN."""
+    resolved = reductions.resolve_axes(axes, x.ndim)
+    if x.size == 0 or not resolved:
+        return reductions.extremum(x, axes, keep_dims=keep_dims, method=method)
+    shape = [size if axis in resolved else 1 for axis, size in enumerate(x.shape)]
+    place = jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    last_nan = jnp.where(x == x, -1, place).max(resolved, keepdims=True)
+    worst = extremes(x.dtype)[method == "min"]
+    best = getattr(jnp.where(place > last_nan, x, worst), method)(resolved, keepdims=True)
+    best = jnp.where(last_nan == place.size - 1, np.nan, best)
+    return best if keep_dims else best.squeeze(resolved)
+
+
+OPTIMIZED.add_for_floats("REDUCE_MAX", functools.partial(running_extremum, method="max"))
+OPTIMIZED.add_for_floats("REDUCE_MIN", functools.partial(running_extremum, method="min"))

@@ -31,6 +31,14 @@ class Profile:
     is_complete: bool = False
     """Whether a node that no variant takes follows the reference rule, or is refused."""
     variants: dict[str, list[Variant]] = field(default_factory=lambda: defaultdict(list))
+    on_floats: dict[str, Variant] = field(default_factory=dict)
+    """Where it treats NaN or infinities otherwise. Other float nodes follow the reference rule."""
+
+    def add_for_floats(
+        self, ops: str, function: Callable[..., Any] | None = None, **conventions: Any
+    ) -> None:
+        variant = Variant(expanded("float"), None, Conventions(**conventions), function)
+        self.on_floats.update(dict.fromkeys(ops.split(), variant))
 
     def add(
         self,
@@ -60,8 +68,9 @@ class Profile:
             return None
         inputs, outputs = graph.tensors_of(node)
         is_float = not outputs or "unpacks" in node.options
-        if is_float or (scheme := scheme_of(inputs, outputs[0])) is None:
-            return rule
+        scheme = None if is_float else scheme_of(inputs, outputs[0])
+        if scheme is None:
+            return self._float_rule(rule, node, inputs)
         for variant in self.variants.get(node.op, ()):
             if scheme in variant.schemes and (
                 not variant.when or variant.when(inputs, outputs[0], node)
@@ -69,6 +78,11 @@ class Profile:
                 return _varied(rule, variant)
         only_moves = rule.raw and node.op not in self.variants
         return rule if self.is_complete or only_moves else None
+
+    def _float_rule(self, rule: Rule, node: Node, inputs: Sequence[Tensor | None]) -> Rule:
+        variant = self.on_floats.get(node.op)
+        takes_floats = variant and any(x and x.type in variant.schemes for x in inputs)
+        return _varied(rule, variant) if variant and takes_floats else rule
 
 
 def scheme_of(inputs: Sequence[Tensor | None], output: Tensor) -> str | None:

@@ -282,3 +282,10 @@ def resize(
 
 for _op, _variants in OPTIMIZED.variants.items():
     XNNPACK.variants[_op] += _variants
+
+XNNPACK.on_floats.update(OPTIMIZED.on_floats)
+XNNPACK.add_for_floats(
+    "ADD SUB MUL DIV CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED AVERAGE_POOL_2D "
+    "MAX_POOL_2D",
+    keeps_infinities=True,
+)

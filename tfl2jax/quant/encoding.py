@@ -11,6 +11,7 @@ from tfl2jax.arrays import Array, is_traced, namespace
 from tfl2jax.errors import UnsupportedError
 from tfl2jax.ir import Tensor, code_range
 from tfl2jax.quant.fixed_point import in_vectors, round_away, x86_int32
+from tfl2jax.quant.floats import larger, quotient, smaller
 
 
 class Activation(NamedTuple):
@@ -20,9 +21,8 @@ class Activation(NamedTuple):
     high: float | None = None
 
     def __call__(self, x: Array) -> Array:
-        xp = namespace(x)
-        x = x if self.low is None else xp.maximum(x, x.dtype.type(self.low))
-        return x if self.high is None else xp.minimum(x, x.dtype.type(self.high))
+        x = x if self.low is None else larger(x, x.dtype.type(self.low))
+        return x if self.high is None else smaller(x, x.dtype.type(self.high))
 
 
 ACTIVATIONS = {
@@ -36,14 +36,8 @@ LINEAR = ACTIVATIONS["NONE"]
 
 
 def true_divide(x: Array, divisor: Array | float) -> Array:
-    """A correctly rounded float32 quotient.
-
-    XLA multiplies by the reciprocal of a constant or broadcast divisor, which rounds twice. In
-    float64 that error is too small to move a float32 quotient across a rounding boundary.
-    """
-    with jax.enable_x64(True):
-        wide = namespace(x, divisor).asarray(divisor, np.float32).astype(np.float64)
-        return (x.astype(np.float64) / wide).astype(np.float32)
+    """A correctly rounded float32 quotient."""
+    return quotient(x, namespace(divisor).asarray(divisor, np.float32))
 
 
 def without_gradient(x: Array) -> Array:

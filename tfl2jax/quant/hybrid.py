@@ -12,6 +12,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.quant.encoding import true_divide, unfused, without_gradient
 from tfl2jax.quant.fixed_point import in_vectors, round_away
+from tfl2jax.quant.floats import quotient
 
 
 class Group(NamedTuple):
@@ -37,8 +38,10 @@ def _symmetric(x: Array) -> Group:
 def _asymmetric(x: Array) -> Group:
     low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
     with jax.enable_x64(True):
-        step = jnp.where(low == high, np.float32(255), high - low).astype(np.float64) / 255
-        below, above = low.astype(np.float64) / step, high.astype(np.float64) / step
+        # A range that is symmetric about zero puts the zero point on a tie.
+        span = jnp.where(low == high, np.float32(255), high - low).astype(np.float64)
+        step = quotient(span, np.float64(255))
+        below, above = (quotient(end.astype(np.float64), step) for end in (low, high))
         nudged = jnp.where(128 - below < 127 + above, -128 - below, 127 - above)
         zero_point = round_away(nudged.clip(-128, 127)).astype(np.int32)
         scale = step.astype(np.float32)

@@ -1,13 +1,13 @@
 """The last step of most quantized ops: rescale, add the zero point, clamp."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tfl2jax.arrays import Array
-from tfl2jax.quant import hybrid
+from tfl2jax.quant import floats, hybrid
 from tfl2jax.quant.encoding import LINEAR, Activation, Encoding
 from tfl2jax.quant.rounding import UNBOUNDED, Promise, Rounding, by_15_bits, twice
 
@@ -23,6 +23,8 @@ class Conventions:
     """Whether an activation's bound that lies between two codes goes to the even one."""
     on_the_fly: Callable[..., hybrid.Group] = hybrid.quantize_group
     """How a hybrid op quantizes its float operand."""
+    keeps_infinities: bool = False
+    """Whether an activation without a bound lets infinities through."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,17 @@ class Output:
         if abs(out.scale / scale - 1) < 0.01 and out.zero_point == zero_point:
             return out.codes(steps, self.activation)
         return self.codes(steps, scale)
+
+    def saturate(self, x: Array) -> Array:
+        """Applies the activation. For a bound that it lacks, kernels use the largest finite one."""
+        if self.conventions.keeps_infinities or not floats.is_float(x):
+            return self.activation(x)
+        (low, high), (lowest, highest) = self.activation, floats.finite_extremes(x.dtype)
+        return Activation(lowest if low is None else low, highest if high is None else high)(x)
+
+    @property
+    def keeping_infinities(self) -> "Output":
+        return replace(self, conventions=replace(self.conventions, keeps_infinities=True))
 
     def clamp(self, x: Array) -> Array:
         """Applies the activation to floats, or to integers that already have the output's scale."""

@@ -64,7 +64,7 @@ def interpolation_table(function: HostFunction, of: Encoding, to: Encoding, dtyp
     entries = round_away(values[:-1])
     errors = round_away((values[1:] + entries) / 2) - round_away(middles)
     table = np.append(entries - round_away(errors / 2), round_away(function(stop[None]) * gain))
-    return np.nan_to_num(table, nan=32767).clip(-32768, 32767).astype(np.int32)
+    return np.nan_to_num(table + to.zero_point, nan=32767).clip(-32768, 32767).astype(np.int32)
 
 
 def interpolate(table: Array, codes: Array) -> Array:
