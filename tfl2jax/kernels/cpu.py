@@ -1,10 +1,12 @@
 """Strategies that steer round XLA:CPU's slow paths. docs/architecture.md lists them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -179,11 +181,21 @@ class CpuKernels(Kernels):
             # A signal that runs down a column lies in memory just like one that runs along a row.
             x, w = (Factor(side.values.swapaxes(1, 2), side.zero_point) for side in (x, w))
             return self.convolve(x, w, bias, window.transposed(), finish).swapaxes(1, 2)
-        x, w = x.signed(), portable.outputs_last(w.signed())
         height, width = window.positions(x.values)
         fold, compute = self.strategy(window, depth, outputs, (height, width), x.is_float)
-        sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
-        return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
+        plain = functools.partial(super().convolve, x, w, bias, window, finish)
+        x, w = x.signed(), portable.outputs_last(w.signed())
+
+        def folded() -> Array:
+            sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
+            return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
+
+        adds_zeros = fold > 1 or (compute == self._by_lines and window.strides[1] > 1)
+        if not (x.is_float and adds_zeros):
+            return folded()
+        # A weight of zero would carry a NaN or an infinity to pixels whose window lacks it.
+        is_finite = jnp.isfinite(lax.stop_gradient(x.values).sum())
+        return lax.cond(_for_the_whole_batch(is_finite), folded, plain)
 
     def strategy(
         self, window: Window, depth: int, outputs: int, positions: Sequence[int], is_float: bool
@@ -278,6 +290,17 @@ class CpuKernels(Kernels):
         else:
             values = self.materialize(x.values)
         return portable.with_column_of_ones(lambda w: self.slide(values, w, folded, pads), w)
+
+
+@jax.custom_batching.custom_vmap
+def _for_the_whole_batch(holds: Array) -> Array:
+    """One answer under `vmap` too, where a `cond` would otherwise run both of its branches."""
+    return holds
+
+
+@_for_the_whole_batch.def_vmap
+def _all_hold(_size: int, _is_batched: Sequence[bool], holds: Array) -> tuple[Array, bool]:
+    return _for_the_whole_batch(holds.all()), False
 
 
 def _is_plain_image(x: Array) -> bool:

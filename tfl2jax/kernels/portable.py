@@ -5,6 +5,7 @@ only ever meet in matrix products and elementwise code.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -188,7 +189,7 @@ class Kernels:
     ) -> Array:
         """To the spatial `size`, by a filter `[outputs, *window, inputs]`.
 
-        One ordinary convolution computes all the pixels within a stride, as separate channels.
+        An ordinary convolution computes the pixels within a stride, its phases, as channels.
         """
         batch, *spatial, _ = x.values.shape
         outputs, strides, rank = len(w.values), window.strides, len(size)
@@ -200,8 +201,20 @@ class Kernels:
         cells = w.values.shape[1:-1]
         pads = tuple((k - 1, count - n) for k, count, n in zip(cells, counts, spatial, strict=True))
         x = Factor(windows.pad(self.materialize(x.values), pads, x.zero_point), x.zero_point)
-        phases = self.convolve(x, w, bias, Window(cells, (1,) * rank, (1,) * rank), finish)
-        phases = self.materialize(phases).reshape(batch, *counts, *strides, outputs)
+
+        def convolved(x: Array, w: Array, dilations: tuple[int, ...]) -> Array:
+            """By a filter `[*phases, outputs, *cells, inputs]`."""
+            dense = Window(w.shape[rank + 1 : -1], (1,) * rank, dilations)
+            flat = Factor(w.reshape(-1, *w.shape[rank + 1 :]), zero_points[1])
+            sums = self.convolve(Factor(x, zero_points[0]), flat, bias, dense, finish)
+            return self.materialize(sums).reshape(batch, *counts, *w.shape[: rank + 1])
+
+        zero_points = x.zero_point, w.zero_point
+        filters = w.values.reshape(*strides, outputs, *w.values.shape[1:])
+        if x.is_float:
+            phases = _without_gaps(convolved, x.values, filters, window)
+        else:
+            phases = convolved(x.values, filters, (1,) * rank)
         interleaved = [axis + part for axis in range(1, rank + 1) for part in (0, rank)]
         full = phases.transpose(0, *interleaved, 2 * rank + 1)
         full = full.reshape(batch, *map(operator.mul, counts, strides), outputs)
@@ -252,15 +265,43 @@ def with_column_of_ones(multiply: Callable[[Array], Array], w: Factor) -> Array:
     return sums[..., :-1] - sums[..., -1:] * np.asarray(w.zero_point, np.int32)
 
 
+def _phase_taps(window: Window, axis: int) -> tuple[Array, Array]:
+    """For each phase and cell, the offset into the window, and whether a weight lies there."""
+    stride, span = window.strides[axis], window.spans[axis]
+    offsets = np.arange(stride)[:, None] + stride * np.arange(-(-span // stride))[::-1]
+    return offsets, (offsets % window.dilations[axis] == 0) & (offsets < span)
+
+
+def _without_gaps(
+    convolved: Callable[[Array, Array, tuple[int, ...]], Array],
+    x: Array,
+    w: Array,
+    window: Window,
+    dilations: tuple[int, ...] = (),
+) -> Array:
+    """Convolves the phases by their own cells only, since a weight of zero would spread a NaN."""
+    axis, rank = len(dilations), len(window.size)
+    if axis == rank:
+        return convolved(x, w, dilations)
+    is_tap, parts = _phase_taps(window, axis)[1], []
+    for taps, run in itertools.groupby(range(len(is_tap)), lambda p: [*is_tap[p].nonzero()[0]]):
+        first, *others = map(int, taps or [0])
+        last, step = (others[-1], others[0] - first) if others else (first, 1)
+        own = w.take(np.fromiter(run, np.int32), axis)
+        own = own.take(np.arange(first, last + 1, step, dtype=np.int32), rank + 1 + axis)
+        stop = x.shape[1 + axis] - (is_tap.shape[1] - 1 - last)
+        seen = lax.slice_in_dim(x if taps else jnp.zeros_like(x), first, stop, axis=1 + axis)
+        parts.append(_without_gaps(convolved, seen, own, window, (*dilations, step)))
+    return jnp.concatenate(parts, axis=1 + rank + axis)
+
+
 def _by_phase(w: Factor, window: Window) -> Factor:
     """A transposed convolution's filter as an ordinary one, with outputs for each phase."""
     xp, values, outputs = namespace(w.values), w.values, len(w.values)
     zero = np.reshape(np.asarray(w.zero_point, values.dtype), (-1, *[1] * (values.ndim - 1)))
     for axis in range(len(window.size), 0, -1):
-        stride, dilation = window.strides[axis - 1], window.dilations[axis - 1]
-        cells = -(-window.spans[axis - 1] // stride)
-        offsets = np.arange(stride)[:, None] + stride * np.arange(cells)[::-1]
-        is_tap = (offsets % dilation == 0) & (offsets < window.spans[axis - 1])
+        offsets, is_tap = _phase_taps(window, axis - 1)
+        (stride, cells), dilation = offsets.shape, window.dilations[axis - 1]
         is_tap = is_tap.reshape(stride, *[1] * axis, cells, *[1] * (values.ndim - 1 - axis))
         taps = xp.take(values, (offsets // dilation).clip(0, window.size[axis - 1] - 1), axis)
         taps = xp.where(

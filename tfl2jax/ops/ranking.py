@@ -1,4 +1,4 @@
-"""Ops that find the largest values. Among equal ones, the first wins. NaN always loses."""
+"""Ops that find the largest values. Among equal ones, the first wins. NaN loses to any number."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +45,26 @@ def ranked(x: Array, count: int) -> tuple[Array, Array]:
 )
 def position_of_extremum(x: Array, axis: Array, *, largest: bool, out: Encoding) -> Array:
     along = normalize_axis_index(axis.item(), x.ndim)
+    if x.dtype == np.float32 and all(size == 1 for size in x.shape[along + 1 :]):
+        x = _without_lost_lanes(x, along)
     return first_largest(x, along, largest=largest).astype(out.dtype)
+
+
+def _without_lost_lanes(x: Array, axis: int) -> Array:
+    """LiteRT searches a row in four lanes, and merges them in pairs.
+
+    On x86 a lane of nothing but NaN then wins over those to its right.
+    """
+    size = x.shape[axis]
+    if not isinstance(size, int) or size < 4:
+        return x
+    place = np.arange(size).reshape(size, *[1] * (x.ndim - 1 - axis))
+    lane = np.where(place < size - size % 4, place % 4, -1)
+    first, third = (
+        jnp.isnan(lax.slice_in_dim(x, start, size - size % 4, 4, axis)).all(axis, keepdims=True)
+        for start in (0, 2)
+    )
+    return jnp.where((first & (lane >= 0)) | (third & (lane == 3)), np.nan, x)
 
 
 @op("TOPK_V2", "T, static int16|int32 -> T, int16|int32", T="float integer", raw=True)

@@ -84,7 +84,9 @@ def reduce_window_by_subgraph(
     ones, edges = (1,) * x.ndim, np.reshape(padding or (0, 0) * x.ndim, (-1, 2)).tolist()
     pads = [(a, b, step - 1) for (a, b), step in zip(edges, base_dilations or ones, strict=True)]
     window = window_dimensions, window_strides or ones, window_dilations or ones
-    return _reduce(lax.pad(x, start.reshape(()), pads), start, combine, *window)
+    # XLA would fold the padding into the window and skip it, as if `start` changed nothing.
+    padded = lax.optimization_barrier(lax.pad(x, start.reshape(()), pads))
+    return _reduce(padded, start, combine, *window)
 
 
 @op(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from tfl2jax.arrays import Array
 from tfl2jax.kernels import Kernels, unchanged
@@ -74,8 +75,8 @@ MICRO.add(
 def position_of_extremum(x: Array, axis: Array, *, largest: bool, out: Encoding) -> Array:
     """Nothing compares as better than a NaN in the first place."""
     first = jnp.take(x, 0, axis.item())
-    position = ranking.position_of_extremum(x, axis, largest=largest, out=out)
-    return jnp.where(first == first, position, 0)
+    position = ranking.first_largest(x, normalize_axis_index(axis.item(), x.ndim), largest=largest)
+    return jnp.where(first == first, position, 0).astype(out.dtype)
 
 
 def extremum(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
