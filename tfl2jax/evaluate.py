@@ -41,6 +41,8 @@ class Evaluator:
     faults: list[str] | None = None
     """Collects a message for each check of traced values. `None` leaves those checks out."""
     prints_results: bool = False
+    limits_loops: bool = True
+    """Only where a loop that is cut short can raise an error."""
     budget: folding.Budget = field(default_factory=folding.Budget)
 
     def graph(self, index: int) -> Graph:
@@ -64,7 +66,7 @@ class Evaluator:
         given = {i: x for i, x in zip(graph.inputs, inputs, strict=True) if x is not None}
         keys = {i: variable_key(graph, i) for i, t in enumerate(graph.tensors) if t.is_variable}
         values.update({i: state.get(key) for i, key in keys.items()} | given)
-        stored, sources = storage.worth_storing(graph), lookups.sources(graph)
+        stored, sources = storage.worth_storing(graph), lookups.sources(graph, self.profile)
         tabulated: dict[int, Array] = {}
         for node in graph.nodes:
             rule = self.profile.rule_for(graph, node)

@@ -75,15 +75,20 @@ def need_no_checks(plan: Plan, positional: Sequence[Any], inputs: Sequence[Input
 def convert(plan: Plan, place: int, value: Any, *, check_range: bool = True) -> Array:
     """The value as an array of the input's type. A change that may hide a mistake is refused."""
     spec, is_real_edge = plan.inputs[place], plan.is_real_edge[place]
-    is_literal = isinstance(value, list | tuple | bool | int | float | complex) and not any(
-        hasattr(leaf, "dtype") for leaf in jax.tree.leaves(value)
-    )
-    array = as_array(value, spec)
-    if array.dtype != spec.dtype:
-        array = _cast(array, spec, is_literal=is_literal, is_real_edge=is_real_edge)
+    array = as_type(spec, value, is_real_edge=is_real_edge)
     if is_real_edge and check_range and not is_traced(array):
         _check_range(np.asarray(array), spec)
     return array
+
+
+def as_type(spec: TensorSpec, value: Any, *, is_real_edge: bool = False) -> Array:
+    array = as_array(value, spec)
+    if array.dtype == spec.dtype:
+        return array
+    is_literal = isinstance(value, list | tuple | bool | int | float | complex) and not any(
+        hasattr(leaf, "dtype") for leaf in jax.tree.leaves(value)
+    )
+    return _cast(array, spec, is_literal=is_literal, is_real_edge=is_real_edge)
 
 
 def as_array(value: Any, spec: TensorSpec) -> Array:

@@ -54,32 +54,40 @@ def is_mapped(plan: Plan, inputs: Sequence[Input]) -> bool:
 def _pins_batch(plan: Plan, inputs: Sequence[Input]) -> bool:
     """A converter may mark the batch as free, and still reshape to a constant that assumes 1."""
 
-    def misfits(inputs: Sequence[Input]) -> int:
-        try:
-            shapes = plan.shapes(plan.graph.outputs, inputs)
-        except NodeError:
-            return len(plan.outputs) + 1
-        except ValueNeededError:
-            return 0
+    def misfits(values: independence.Values) -> int:
+        shapes = (values[index].shape for index in plan.graph.outputs)
         return sum(not fits(s, spec.shape) for s, spec in zip(shapes, plan.outputs, strict=True))
 
-    as_given = misfits(inputs)
-    return as_given > 0 and misfits(first_of(inputs)) < as_given
+    try:
+        of_one = plan.abstract_values(first_of(inputs))
+    except (NodeError, ValueNeededError):
+        return False
+    try:
+        of_many = plan.abstract_values(inputs)
+    except NodeError:
+        return True
+    is_folded = independence.folds_batch(plan.graph, plan.blueprint.profile, of_one, of_many)
+    return is_folded and misfits(of_one) < misfits(of_many)
+
+
+def has_free_batch(plan: Plan) -> bool:
+    is_declared = all(spec.shape[:1] == (None,) for spec in plan.inputs)
+    return is_declared or not plan.settings.strict_shapes
 
 
 def may_be_split(plan: Plan, one: Sequence[Input]) -> bool:
     """Whether a batch of samples like `one` gives what a call for each of them would."""
-    graph, count = plan.graph, 8191
-    if plan.stateful or not all(isinstance(x, jax.ShapeDtypeStruct) for x in one):
+    is_declared = all(leads_with_batch(spec.shape) for spec in (*plan.inputs, *plan.outputs))
+    if plan.stateful or not (is_declared and all(isinstance(x, jax.ShapeDtypeStruct) for x in one)):
         return False
-    many = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), one)
-    tensors = [*graph.inputs, *(index for node in graph.nodes for index in node.outputs)]
+    many = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((independence.MANY, *x.shape[1:]), x.dtype), one
+    )
     try:
-        shapes = [dict(zip(tensors, plan.shapes(tensors, x), strict=True)) for x in (one, many)]
+        of_one, of_many = plan.abstract_values(one), plan.abstract_values(many)
     except Error:
         return False
-    is_declared = all(leads_with_batch(spec.shape) for spec in (*plan.inputs, *plan.outputs))
-    return is_declared and independence.are_independent(graph, shapes[0], shapes[1], count)
+    return independence.are_independent(plan.graph, plan.blueprint.profile, of_one, of_many)
 
 
 def first_of(inputs: Sequence[Input]) -> list[Input]:
@@ -87,29 +95,34 @@ def first_of(inputs: Sequence[Input]) -> list[Input]:
     return list(jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), inputs))
 
 
-def sample_shape(plan: Plan, place: int, shape: Sequence[int]) -> tuple[int, ...]:
-    """The input shape of one call, for an array of this shape whose axis 0 holds the samples."""
+def sample_shape(
+    plan: Plan, place: int, shape: Sequence[int], index: int | None = None
+) -> tuple[int, ...]:
+    """The input shape of one call, for an array of this shape whose axis 0 holds the samples.
+
+    With an `index`, the shape was taken from that sample of a list.
+    """
     declared = plan.inputs[place].shape
     lacks_batch = leads_with_batch(declared) and len(shape) == len(declared)
     sample = (1,) * lacks_batch + tuple(shape[1:])
     if not shape or not _accepts(plan, place, sample):
         each = declared[1:] if leads_with_batch(declared) else declared
         wanted = ", ".join(["N", *("?" if size is None else str(size) for size in each)])
+        got = f"got {list(shape)}" if index is None else f"sample {index} is {list(shape[1:])}"
         raise InputError(
-            f"Samples for the input {plan.inputs[place]} go along axis 0, as [{wanted}], "
-            f"but got {list(shape)}."
+            f"Samples for the input {plan.inputs[place]} go along axis 0, as [{wanted}], but {got}."
         )
     return sample
 
 
 def drop_batch_axes(plan: Plan, inputs: Sequence[Input], results: Sequence[Array]) -> list[Array]:
     """From `[N, *shape]`, drops a leading axis of `shape` that is declared as 1 or as the batch."""
-    has_free_batch = any(
+    is_one_of_a_batch = any(
         (spec.shape[:1] == (None,) or not plan.settings.strict_shapes) and x.shape[:1] == (1,)
         for spec, x in zip(plan.inputs, inputs, strict=True)
         if x is not None
     )
-    droppable = ((1,), (None,)) if has_free_batch else ((1,),)
+    droppable = ((1,), (None,)) if is_one_of_a_batch else ((1,),)
     return [
         x.squeeze(1) if x.shape[1:2] == (1,) and spec.shape[:1] in droppable else x
         for x, spec in zip(results, plan.outputs, strict=True)
@@ -126,6 +139,29 @@ def _shape_error(plan: Plan, place: int, shape: Sequence[int]) -> InputError:
         advice = "For many samples, use model.predict or jax.vmap."
     elif spec.shape[:1] == (1,) and fits((1, *shape[1:]), spec.shape):
         advice = "A batch needs the same leading size on every input."
+    elif length := _window_length(spec.shape, shape):
+        advice = f"Cut it into windows of {length} values, and pass those to model.predict."
+    elif _outputs_follow(plan, place, shape):
+        advice = "Resize it, or load with strict_shapes=False to run at this size."
     else:
-        advice = "Resize it, or load with strict_shapes=False if the graph allows other sizes."
+        advice = "Resize it to that shape."
     return InputError(f"The input {spec} got the shape {list(shape)}. {advice}")
+
+
+def _window_length(declared: Shape, shape: Sequence[int]) -> int | None:
+    """Of an input that is a signal, if the one given is longer."""
+    *lead, length = declared or (None,)
+    is_longer = length is not None and fits(shape, (*lead, None)) and shape[-1] > length
+    return length if is_longer and set(lead) <= {1, None} else None
+
+
+def _outputs_follow(plan: Plan, place: int, shape: Sequence[int]) -> bool:
+    """A graph that takes another size and keeps its outputs' may well ignore part of the input."""
+    stored = [plan.graph.tensors[index] for index in plan.graph.inputs]
+    inputs = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in stored]
+    inputs[place] = jax.ShapeDtypeStruct(shape, stored[place].dtype)
+    try:
+        shapes = plan.shapes(plan.graph.outputs, inputs)
+    except Error:
+        return False
+    return not any(fits(own, spec.shape) for own, spec in zip(shapes, plan.outputs, strict=True))

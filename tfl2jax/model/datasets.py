@@ -49,7 +49,8 @@ class Samples:
         if not isinstance(column, list):
             shape = tuple(getattr(column, "shape", ()))
         elif column:
-            shape = len(column), *arguments.as_array(column[0], spec).shape
+            first = arguments.as_array(column[0], spec).shape
+            return batching.sample_shape(self.plan, place, (len(column), *first), self.first_index)
         else:
             shape = 0, *self.plan.graph.tensors[spec.index].shape
         return batching.sample_shape(self.plan, place, shape)

@@ -78,10 +78,16 @@ class _Chunked:
         tiles = -(-count // self._tile)
         staged = _staged(inputs, tiles * self._tile, self._capacity)
         staged = jax.tree.map(lambda x: x.reshape(*self._lead, *x.shape[1:]), staged)
-        carry, results = jax.block_until_ready(self.program(device)(np.int32(tiles), carry, staged))
-        return carry, jax.tree.map(
-            lambda x: np.asarray(x).reshape(self._capacity, *x.shape[2:])[:count], results
-        )
+        with jax.transfer_guard("allow"):
+            both = self.program(device)(np.int32(tiles), carry, staged)
+        carry, results = jax.block_until_ready(both)
+
+        def used(x: Array) -> Array:
+            """A view of a few results would keep the room for all of them alive."""
+            stacked = x.reshape(self._capacity, *x.shape[2:])
+            return stacked if count == self._capacity else stacked[:count].copy()
+
+        return carry, jax.tree.map(used, jax.device_get(results))
 
 
 def _on_a_pool_thread(count: Array) -> Array:

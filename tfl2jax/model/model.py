@@ -23,6 +23,7 @@ from tfl2jax.model import (
     files,
     prediction,
     streaming,
+    threads,
     transformed,
     weights,
 )
@@ -166,8 +167,9 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One output as an array, or several as a tuple that also answers to their names."""
+        threads.refuse_fork()
         if not named and (program := self._shortcuts.get(arguments.kinds_of(inputs))):
-            return self._plan.result(program(None, list(inputs)).results)
+            return self._plan.result(program(None, list(map(weights.unchanging, inputs))).results)
         self._refuse_streaming()
         return self._step(None, inputs, named)[0]
 
@@ -179,14 +181,16 @@ class Model:
 
     def step(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
         """One call's outputs, and the state after it."""
-        state = streaming.checked_state(state, self._plan.blank_state)
+        threads.refuse_fork()
+        state = streaming.checked_state(self._plan, state)
         outputs, after = self._step(state if self.stateful else None, inputs, named)
         return outputs, after or state
 
     def scan(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
         """`step` over inputs `[T, *shape]`: the stacked outputs, and the last state."""
         plan, runner = self._plan, self._runner
-        state = streaming.checked_state(state, plan.blank_state)
+        threads.refuse_fork()
+        state = streaming.checked_state(plan, state)
         steps, is_short = streaming.as_steps(plan, arguments.bind(plan, inputs, named))
         results: Sequence[Array]
         if is_direct := runner.can_call_directly((state, steps)):
@@ -218,7 +222,7 @@ class Model:
         elif is_mapped:
             results = list(map(runner.to_device, prediction.mapped(runner, inputs)))
         else:
-            results, state, _ = runner.call(state, inputs)
+            results, state, _ = runner.call(state, list(map(weights.unchanging, inputs)))
             if state is None and arguments.need_no_checks(plan, positional, inputs):
                 if len(self._shortcuts) >= MOST_PROGRAMS:
                     self._shortcuts.clear()
@@ -261,6 +265,7 @@ class Model:
         batch_size: int | None,
         progress: bool | None,
     ) -> tuple[Iterator[list[prediction.Arrays]], int | None]:
+        threads.refuse_fork()
         self._refuse_streaming()
         batches, total = prediction.batches(self._runner, arrays, named, batch_size)
         return prediction.with_progress(

@@ -1,8 +1,9 @@
 """One entry point of a model, as a pure function of its weights, state and inputs."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from tfl2jax.errors import FormatError, InputError, UnsupportedError
 from tfl2jax.evaluate import FAULT, Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
+from tfl2jax.model import threads
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.files import blaming
 from tfl2jax.model.keys import look_up
@@ -59,6 +61,7 @@ class Plan:
     """Everything about a model but its weights. Making one checks that the model can run."""
 
     def __init__(self, blueprint: Blueprint, settings: Settings):
+        threads.note_process()
         self.blueprint, self.settings = blueprint, settings
         self.signature = find_signature(blueprint.stored, settings.signature)
         module = blueprint.computed
@@ -136,11 +139,13 @@ class Plan:
         inputs: Sequence[Input],
         graph: Graph | None = None,
         faults: list[str] | None = None,
+        *,
+        limits_loops: bool = True,
     ) -> Evaluation:
         """One call of the graph, or of a part of it. Without `variables` it starts fresh."""
         values = [x.value if isinstance(x, Static) else x for x in inputs]
         graph = graph or self.graph
-        with jax.enable_x64(self.needs_64_bits):
+        with self._tracing():
             current = dict(
                 self.initial_state(leaves)
                 if variables is None and self.stateful
@@ -153,7 +158,8 @@ class Plan:
                 x if x is None else x.astype(graph.tensors[i].dtype)
                 for i, x in zip(graph.inputs, values, strict=True)
             ]
-            results = self._evaluator(leaves, kernels, faults)(graph, values, current)
+            evaluator = replace(self._evaluator(leaves, kernels, faults), limits_loops=limits_loops)
+            results = evaluator(graph, values, current)
         fault = current.pop(FAULT, None)
         return Evaluation(
             results, None if variables is None else current, fault if faults else None
@@ -163,12 +169,37 @@ class Plan:
     def blank_state(self) -> State:
         return dict(state.blank_state(self.module))
 
+    @functools.cached_property
+    def state_shapes(self) -> dict[str, list[Shape]]:
+        """The shapes that the file declares for each entry, or computes for it."""
+        shapes: dict[str, list[Shape]] = {key: [x.shape] for key, x in self.blank_state.items()}
+        computed = {self.graph.tensors[i].name: s for i, s in self.inferred_shapes.items()}
+        has_free_batch = any(spec.shape[:1] == (None,) for spec in self.inputs)
+        for key, tensor in state.holders(self.module):
+            shapes[key].append(declared := tensor.declared_shape)
+            if computed.get(tensor.name, declared) != declared:
+                shapes[key].append((None,) * len(computed[tensor.name]))
+            if has_free_batch and tensor.is_variable:
+                shapes[key].append((None, *declared[1:]))
+        return shapes
+
+    @functools.cached_property
+    def caches(self) -> dict[Any, Any]:
+        """For what should live as long as the plan, and no longer."""
+        return {}
+
     def initial_state(self, leaves: Sequence[Array]) -> State:
         variables = dict(self.blank_state)
-        with jax.enable_x64(self.needs_64_bits):
+        with self._tracing():
             for index in self.initializers:
                 self._evaluator(leaves, PORTABLE)(self.module.graphs[index], (), variables)
         return variables
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """What is folded while tracing is no transfer of the caller's."""
+        with jax.enable_x64(self.needs_64_bits), jax.transfer_guard("allow"):
+            yield
 
     def _evaluator(
         self, leaves: Sequence[Array], kernels: Kernels, faults: list[str] | None = None
@@ -200,14 +231,28 @@ class Plan:
 
     def shapes(self, tensors: Sequence[int], inputs: Sequence[Input]) -> list[tuple[int, ...]]:
         """The shapes that some tensors take for inputs like these. Nothing is computed."""
-        graph = replace(self.graph, outputs=tuple(tensors))
+        values = self.abstract_values(inputs, tensors)
+        return [values[index].shape for index in tensors]
 
-        def trace(leaves: Sequence[Array], inputs: Sequence[Input]) -> list[Array]:
-            return self.evaluate(leaves, PORTABLE, None, inputs, graph).results
+    def abstract_values(
+        self, inputs: Sequence[Input], tensors: Sequence[int] = ()
+    ) -> dict[int, Any]:
+        """Some tensors, or all that are not stored: each one's value if known, else its shape."""
+        graph = self.graph
+        written = (index for node in graph.nodes for index in node.outputs)
+        every = (*graph.inputs, *graph.outputs, *written)
+        tensors = tensors or [i for i in every if graph.tensors[i].type != "resource"]
+        graph, known = replace(graph, outputs=tuple(tensors)), {}
+
+        def trace(leaves: Sequence[Array], inputs: Sequence[Input]) -> dict[int, Array]:
+            results = self.evaluate(leaves, PORTABLE, None, inputs, graph).results
+            values = dict(zip(tensors, results, strict=True))
+            known.update((i, x) for i, x in values.items() if isinstance(x, np.ndarray))
+            return values
 
         leaves = [jax.ShapeDtypeStruct(*leaf) for leaf in self.blueprint.params.values()]
         with jax.enable_x64(True):
-            return [result.shape for result in jax.eval_shape(trace, leaves, inputs)]
+            return dict(jax.eval_shape(trace, leaves, inputs)) | known
 
     @functools.cached_property
     def inferred_shapes(self) -> dict[int, Shape]:

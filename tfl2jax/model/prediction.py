@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from numbers import Integral
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from tfl2jax.errors import InputError
-from tfl2jax.model import arguments, batching
+from tfl2jax.model import arguments, batching, threads
 from tfl2jax.model.datasets import Batch, Samples, holds_samples, ragged, stream
 from tfl2jax.model.loops import Loop
 from tfl2jax.model.plan import Plan
@@ -82,20 +82,30 @@ def of_no_samples(runner: Runner, positional: Sequence[Any], named: Mapping[str,
 
 def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[list[Arrays]]:
     """For each batch, in order, the outputs of its shares. They may lie in JAX's memory."""
-    pool = _pool(runner.workers)
     in_flight: deque[list[Future[Arrays]]] = deque()
+    submit = functools.partial(threads.submit, "predict", runner.workers)
 
     def oldest() -> list[Arrays]:
         shares = [narrowed_on_host(runner.plan, job.result()) for job in in_flight[0]]
         in_flight.popleft()
         return shares
 
-    try:
+    def started() -> Iterator[list[Future[Arrays]]]:
+        """An error in the source takes its turn, after the batches that came before it."""
         seen, largest, devices = 0, 0, itertools.cycle(runner.devices)
-        for batch in batches:
-            shares = _jobs(runner, batch, seen, largest := max(largest, count_of(batch)))
-            in_flight.append([pool.submit(job, next(devices)) for job in shares])
-            seen += count_of(batch)
+        try:
+            for batch in batches:
+                shares = _jobs(runner, batch, seen, largest := max(largest, count_of(batch)))
+                yield [submit(job, next(devices)) for job in shares]
+                seen += count_of(batch)
+        except Exception as error:
+            failed = Future[Arrays]()
+            failed.set_exception(error)
+            yield [failed]
+
+    try:
+        for jobs in started():
+            in_flight.append(jobs)
             while in_flight and sum(map(len, in_flight)) - len(in_flight[0]) >= runner.workers:
                 yield oldest()
         while in_flight:
@@ -104,18 +114,23 @@ def run(runner: Runner, batches: Iterable[Batch]) -> Iterator[list[Arrays]]:
         wait([job for jobs in in_flight for job in jobs if not job.cancel()])
 
 
-@functools.cache
-def _pool(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, thread_name_prefix="tfl2jax")
-
-
 def with_progress(
     results: Iterator[list[Arrays]], total: int | None, show: bool | None
 ) -> Iterator[list[Arrays]]:
+    """The clock starts at the first result, so that compiling does not count."""
+
+    def count(shares: list[Arrays]) -> int:
+        return sum(len(outputs[0]) for outputs in shares)
+
+    if (first := next(results, None)) is None:
+        return
     delay = _QUIET_SECONDS if show is None else 0
-    with tqdm(total=total, unit=" samples", delay=delay, disable=show is False) as bar:
+    with tqdm(
+        total=total, initial=count(first), unit=" samples", delay=delay, disable=show is False
+    ) as bar:
+        yield first
         for shares in results:
-            bar.update(sum(len(outputs[0]) for outputs in shares))
+            bar.update(count(shares))
             yield shares
 
 
@@ -200,10 +215,13 @@ def _compute(
             results = runner.call(None, jax.tree.map(lambda x: x[0], inputs)).results
             results = [np.asarray(x)[None] for x in results]
         else:
-            results = [
-                np.empty((0, *(n or 0 for n in s.shape)), s.dtype) for s in runner.plan.outputs
-            ]
+            results = no_results(runner.plan)
     return list(map(np.asarray, batching.drop_batch_axes(runner.plan, sample, results)))
+
+
+def no_results(plan: Plan) -> Arrays:
+    """For outputs whose shapes depend on data, of which there is none."""
+    return [np.empty((0, *(n or 0 for n in spec.shape)), spec.dtype) for spec in plan.outputs]
 
 
 def raise_first_fault(

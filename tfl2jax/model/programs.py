@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
-from tfl2jax.model import jaxprs, rolling, sections
+from tfl2jax.model import fingerprints, jaxprs, rolling, sections, threads
 
 MOST_PROGRAMS = 32
 """How many input shapes a model remembers."""
@@ -81,18 +81,15 @@ class Compiler:
     ) -> Any:
         with jax.default_device(device):
             # Not `keep_unused`, with which JAX's caches never let go of a program.
-            lowered = jax.jit(function).lower(*arguments)
-        digest = hashlib.sha256(lowered.as_text().encode()).digest()
-        # The text leaves out the arguments that are not used, so it does not say which are.
-        module: Any = lowered.compiler_ir()
-        (main,) = (part for part in module.body if part.sym_name.value == "main")
-        used = [str(argument.location) for argument in main.arguments]
-        shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(arguments))
-        key = digest, tuple(used), shapes, lowered.in_tree, lowered.out_tree, device, str(options)
-        with self._lock:
-            if key not in self._executables:
-                self._executables[key] = lowered.compile(options)
-            return self._executables[key]
+            traced = jax.jit(function).trace(*arguments)
+            trees = jax.tree.structure((arguments, traced.out_info))
+            key = fingerprints.of_value(traced.jaxpr), trees, device, tuple(options.items())
+            with self._lock:
+                if key not in self._executables:
+                    # Interrupted on the main thread, XLA would go on compiling while Python exits.
+                    job = threads.submit("compile", None, traced.lower().compile, options)
+                    self._executables[key] = job.result()
+                return self._executables[key]
 
 
 class Trace:
@@ -141,9 +138,14 @@ class Trace:
         if device != self.backend.device:
             constants = [self.compiler.place(value, device) for value in constants]
         options = self.backend.compiler_options(shares_cores=shares_cores)
-        with jax.enable_x64(self.has_64_bits), without_collecting():
+        with jax.enable_x64(self.has_64_bits), jax.disable_jit(False), without_collecting():
             executable = self.compiler.compile(function, (constants, *arguments), device, options)
-        return functools.partial(executable, constants)
+
+        def run(*arguments: Any) -> Any:
+            with jax.disable_jit(False):
+                return executable(constants, *arguments)
+
+        return run
 
 
 def _bundled(constants: Sequence[Array], longest: int) -> tuple[list[Array], list[tuple[int, Any]]]:

@@ -40,7 +40,11 @@ def _per_shapes(method: Callable[..., R]) -> Callable[..., R]:
         key = method, structure, *[(x.shape, x.dtype) for x in leaves]
         with self._lock:
             if key not in self._built:
-                with jax.enable_x64(self.plan.needs_64_bits), without_collecting():
+                with (
+                    jax.enable_x64(self.plan.needs_64_bits),
+                    jax.disable_jit(False),
+                    without_collecting(),
+                ):
                     self._built[key] = method(self, *abstract(arguments))
             built: R = self._built[key]
         return built
@@ -69,7 +73,7 @@ class Runner:
         """Whether a direct call can go the way of `predict`, which is faster and compiles less."""
         leading = {() if x is None else x.shape[:1] for x in inputs}
         is_stack = len(leading) == 1 and not leading & {(), (1,)}
-        is_free = is_stack and all(spec.shape[:1] == (None,) for spec in self.plan.inputs)
+        is_free = is_stack and batching.has_free_batch(self.plan)
         return (is_free and self._may_be_split(batching.first_of(inputs))) or self.is_mapped(inputs)
 
     @_per_shapes
@@ -145,7 +149,7 @@ class Runner:
         else:
             program = self._single(segment, state, inputs)
             evaluation, faults = program(state, inputs), program.faults
-        if evaluation.fault is not None and (number := int(evaluation.fault)):
+        if evaluation.fault is not None and (number := int(jax.device_get(evaluation.fault))):
             raise InputError(faults[number - 1])
         return evaluation
 

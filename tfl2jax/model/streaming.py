@@ -6,27 +6,41 @@ from typing import Any
 import jax
 import numpy as np
 
-from tfl2jax.arrays import is_traced
+from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.model import arguments, batching, prediction
+from tfl2jax.model import arguments, batching, prediction, weights
 from tfl2jax.model.datasets import Batch
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.runner import Runner
+from tfl2jax.model.specs import TensorSpec
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
 
 
-def checked_state(state: Any, blank: State) -> State:
+def checked_state(plan: Plan, state: Any) -> State:
     """The caller's state, provided that it is one of this model's."""
+    blank = plan.blank_state
     if not isinstance(state, dict) or state.keys() != blank.keys():
         raise InputError(
             f"The first argument must be this model's state, a dict of {len(blank)} arrays. Start "
             "with state = model.init_state(), and pass on the state that each step returns."
         )
-    return {
-        key: x if isinstance(x, jax.Array) else np.asarray(x, blank[key].dtype)
-        for key, x in state.items()
-    }
+    return {key: _checked_entry(plan, key, value) for key, value in state.items()}
+
+
+def _checked_entry(plan: Plan, key: str, value: Any) -> Array:
+    blank = plan.blank_state[key]
+    is_plain = isinstance(value, jax.Array) and value.dtype == blank.dtype
+    if not is_plain:
+        spec = TensorSpec(key, -1, blank.shape, blank.dtype, None, None, None, None, key)
+        value = weights.unchanging(arguments.as_type(spec, value))
+    may_differ = value.shape == blank.shape or not plan.settings.strict_shapes
+    if not (may_differ or any(batching.fits(value.shape, s) for s in plan.state_shapes[key])):
+        raise InputError(
+            f"The state {key!r} has the shape {list(blank.shape)}, but got {list(value.shape)}. "
+            "For several streams at once, use jax.vmap."
+        )
+    return value
 
 
 def as_steps(plan: Plan, values: Sequence[Any]) -> tuple[Batch, bool]:
@@ -66,6 +80,8 @@ def scan(runner: Runner, state: State, steps: Batch) -> tuple[prediction.Arrays,
                 with jax.enable_x64(plan.needs_64_bits):
                     results, after, faults = stream(count, state, inputs)
                 prediction.raise_first_fault(faults, stream.faults, "step", done)
+            elif not count:
+                results, after = prediction.no_results(plan), state
             else:
                 results, after, _ = runner.call(state, jax.tree.map(lambda x: x[0], inputs))
                 results = [np.asarray(x)[None] for x in results]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, is_traced, varying_like
-from tfl2jax.model import batching, tiling
+from tfl2jax.model import batching, tiling, weights
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
@@ -28,12 +28,12 @@ def jitted(plan: Plan, leaves: Sequence[Array], *, has_traced_leaves: bool) -> T
 
     function: Transformed = jax.jit(tfl2jax_model, static_argnums=0)
     if has_traced_leaves:
-        function = functools.partial(_with_traced_leaves, plan, leaves)
+        function = functools.partial(_with_traced_leaves(plan), leaves)
     has_wide_leaves = has_traced_leaves and any(x.dtype == np.int64 for x in leaves)
 
     def call(mode: Mode, state: State | None, inputs: Sequence[Input]) -> Evaluation:
         with jax.enable_x64(plan.needs_64_bits or has_wide_leaves):
-            evaluation = function(mode, state, inputs)
+            evaluation = function(mode, state, jax.tree.map(weights.unchanging, inputs))
         return evaluation._replace(results=_narrowed(plan, evaluation.results))
 
     return call
@@ -50,7 +50,8 @@ def _evaluate(
     plan: Plan, leaves: Sequence[Array], mode: Mode, state: State | None, inputs: Sequence[Input]
 ) -> Evaluation:
     def using(platform: str) -> Evaluation:
-        once = functools.partial(plan.evaluate, leaves, plan.settings.backend.kernels_on(platform))
+        kernels = plan.settings.backend.kernels_on(platform)
+        once = functools.partial(plan.evaluate, leaves, kernels, limits_loops=False)
 
         def plain(inputs: Sequence[Input]) -> list[Array]:
             return once(None, inputs).results
@@ -77,7 +78,12 @@ def _evaluate(
     return evaluation
 
 
-_with_traced_leaves = jax.jit(_evaluate, static_argnums=(0, 2))
+def _with_traced_leaves(plan: Plan) -> Callable[..., Evaluation]:
+    """As a static argument of one function for all, the plan would stay in JAX's caches."""
+    if _evaluate not in plan.caches:
+        plan.caches[_evaluate] = jax.jit(functools.partial(_evaluate, plan), static_argnums=1)
+    function: Callable[..., Evaluation] = plan.caches[_evaluate]
+    return function
 
 
 def _narrowed(plan: Plan, results: Sequence[Array]) -> list[Array]:

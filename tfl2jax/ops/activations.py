@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array
+from tfl2jax.ops.facts import ELEMENTWISE, TABULATED
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Activation, Encoding, Output, Quantized, fixed_point, functions, tables
 from tfl2jax.quant.encoding import ACTIVATIONS
@@ -24,50 +25,50 @@ def relu_quantized(x: Quantized, *, bounds: Activation, to: Output) -> Array:
 
 
 for _name in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"):
-    op(_name, "T -> T", T="float", bounds=ACTIVATIONS[_name])(relu)
-    op(_name, "T -> T", T="q", bounds=ACTIVATIONS[_name])(relu_quantized)
+    op(_name, "T -> T", T="float", bounds=ACTIVATIONS[_name], facts=ELEMENTWISE)(relu)
+    op(_name, "T -> T", T="q", bounds=ACTIVATIONS[_name], facts=ELEMENTWISE)(relu_quantized)
 
 
-@op("PRELU", "T, T -> T", T="float")
+@op("PRELU", "T, T -> T", T="float", facts=ELEMENTWISE)
 def parametric_relu(x: Array, alpha: Array) -> Array:
     return jnp.where(x >= 0, x, x * alpha)
 
 
-@op("LEAKY_RELU", "T -> T", T="float")
+@op("LEAKY_RELU", "T -> T", T="float", facts=ELEMENTWISE)
 def leaky_relu(x: Array, *, alpha: float) -> Array:
     return parametric_relu(x, x.dtype.type(alpha))
 
 
-@op("PRELU", "T, q@* -> T", T="q")
+@op("PRELU", "T, q@* -> T", T="q", facts=ELEMENTWISE)
 def parametric_relu_quantized(x: Quantized, alpha: Quantized, *, to: Output) -> Array:
     below = to.codes(x.steps * alpha.steps, x.scale * alpha.scale, x.limit * alpha.limit)
     return jnp.where(x.steps >= 0, to.codes(x.steps, x.scale, x.limit), below)
 
 
-@op("LEAKY_RELU", "T -> T", T="q")
+@op("LEAKY_RELU", "T -> T", T="q", facts=ELEMENTWISE)
 def leaky_relu_quantized(x: Quantized, *, alpha: float, to: Output) -> Array:
     above, below = (to.codes(x.steps, x.scale * slope, x.limit) for slope in (1, alpha))
     return jnp.where(x.steps >= 0, above, below)
 
 
-@op("LOGISTIC", "T -> T", T="float")
+@op("LOGISTIC", "T -> T", T="float", facts=ELEMENTWISE)
 def logistic(x: Array) -> Array:
     return jax.nn.sigmoid(x)
 
 
-@op("LOGISTIC", "T -> T", T="q8")
+@op("LOGISTIC", "T -> T", T="q8", facts=TABULATED)
 def logistic_8_bit(x: Quantized, *, out: Encoding) -> Array:
     return tables.through_table(x, lambda real: 1 / (1 + in_c("expf")(-real)), out)
 
 
-@op("TANH", "T -> T", T="q8", name_in_c="tanhf")
-@op("EXP", "T -> T", T="q", name_in_c="expf")
+@op("TANH", "T -> T", T="q8", name_in_c="tanhf", facts=TABULATED)
+@op("EXP", "T -> T", T="q", name_in_c="expf", facts=TABULATED)
 def through_c_function(x: Quantized, *, name_in_c: str, out: Encoding) -> Array:
     return tables.through_table(x, in_c(name_in_c), out)
 
 
-@op("LOGISTIC", "qint16 -> qint16", is_tanh=False)
-@op("TANH", "qint16 -> qint16", is_tanh=True)
+@op("LOGISTIC", "qint16 -> qint16", is_tanh=False, facts=ELEMENTWISE)
+@op("TANH", "qint16 -> qint16", is_tanh=True, facts=ELEMENTWISE)
 def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
     multiplier, shift = 12288 * x.scale, 0
     if (power := fixed_point.exact_log2(x.scale)) in (-12, -12 + is_tanh):
@@ -79,22 +80,22 @@ def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
     return to.codes_from_nominal(steps, 2.0**-15)
 
 
-@op("ELU", "T -> T", T="float")
+@op("ELU", "T -> T", T="float", facts=ELEMENTWISE)
 def elu(x: Array) -> Array:
     return jax.nn.elu(x)
 
 
-@op("ELU", "T -> T", T="q8")
+@op("ELU", "T -> T", T="q8", facts=TABULATED)
 def elu_quantized(x: Quantized, *, out: Encoding) -> Array:
     return tables.through_table(x, lambda real: np.where(real < 0, in_c("expm1f")(real), real), out)
 
 
-@op("GELU", "T -> T", T="float")
+@op("GELU", "T -> T", T="float", facts=ELEMENTWISE)
 def gelu(x: Array, *, approximate: bool) -> Array:
     return jax.nn.gelu(x, approximate)
 
 
-@op("GELU", "T -> T", T="q")
+@op("GELU", "T -> T", T="q", facts=TABULATED)
 def gelu_quantized(x: Quantized, *, approximate: bool, out: Encoding) -> Array:
     def function(v: Array) -> Array:
         if not approximate:
@@ -104,12 +105,12 @@ def gelu_quantized(x: Quantized, *, approximate: bool, out: Encoding) -> Array:
     return tables.through_table(x, function, out)
 
 
-@op("HARD_SWISH", "T -> T", T="float")
+@op("HARD_SWISH", "T -> T", T="float", facts=ELEMENTWISE)
 def hard_swish(x: Array) -> Array:
     return quotient(x * (x + 3).clip(0, 6), x.dtype.type(6))
 
 
-@op("HARD_SWISH", "T -> T", T="q8")
+@op("HARD_SWISH", "T -> T", T="q8", facts=TABULATED)
 def hard_swish_quantized(x: Quantized, *, out: Encoding) -> Array:
     def split(ratio: np.float32) -> tuple[Array, int]:
         mantissa, exponent = fixed_point.split_multiplier(ratio)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, Namespace, is_symbolic
+from tfl2jax.ops.facts import ELEMENTWISE
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.unary import apply
 from tfl2jax.quant import Output, Quantized, fixed_point, floats, functions
@@ -26,6 +27,7 @@ Combine = Callable[[Array, Array], Array]
     symbolic=True,
     ignores="pot_scale_int16",
     combine=operator.add,
+    facts=ELEMENTWISE,
 )
 @op(
     "SUB",
@@ -34,8 +36,16 @@ Combine = Callable[[Array, Array], Array]
     symbolic=True,
     ignores="pot_scale_int16",
     combine=operator.sub,
+    facts=ELEMENTWISE,
 )
-@op("MUL", "T, T -> T", T="float integer complex64", symbolic=True, combine=operator.mul)
+@op(
+    "MUL",
+    "T, T -> T",
+    T="float integer complex64",
+    symbolic=True,
+    combine=operator.mul,
+    facts=ELEMENTWISE,
+)
 def arithmetic(a: Array, b: Array, *, combine: Combine, to: Output) -> Array:
     result = combine(a, b)
     return result if is_symbolic(a, b) else to.saturate(result)
@@ -52,15 +62,31 @@ for _op, _name, _kinds in (
     ("STABLEHLO_MULTIPLY", "multiply", "float integer"),
     ("STABLEHLO_SHIFT_LEFT", "left_shift", "integer"),
 ):
-    op(_op, "T, T -> T", T=_kinds, name_in_numpy=_name)(apply)
+    op(_op, "T, T -> T", T=_kinds, name_in_numpy=_name, facts=ELEMENTWISE)(apply)
 
 
-op("STABLEHLO_MAXIMUM", "T, T -> T", T="float integer bool")(floats.larger)
-op("STABLEHLO_MINIMUM", "T, T -> T", T="float integer bool")(floats.smaller)
+op("STABLEHLO_MAXIMUM", "T, T -> T", T="float integer bool", facts=ELEMENTWISE)(floats.larger)
+op("STABLEHLO_MINIMUM", "T, T -> T", T="float integer bool", facts=ELEMENTWISE)(floats.smaller)
 
 
-@op("MAXIMUM", "T, T -> T", T="float integer", raw=True, symbolic=True, is_max=True)
-@op("MINIMUM", "T, T -> T", T="float integer", raw=True, symbolic=True, is_max=False)
+@op(
+    "MAXIMUM",
+    "T, T -> T",
+    T="float integer",
+    raw=True,
+    symbolic=True,
+    is_max=True,
+    facts=ELEMENTWISE,
+)
+@op(
+    "MINIMUM",
+    "T, T -> T",
+    T="float integer",
+    raw=True,
+    symbolic=True,
+    is_max=False,
+    facts=ELEMENTWISE,
+)
 def extremum(a: Array, b: Array, *, is_max: bool) -> Array:
     """Unlike StableHLO's, these keep a NaN on the right, and pass over one on the left."""
     if is_symbolic(a, b):
@@ -68,22 +94,22 @@ def extremum(a: Array, b: Array, *, is_max: bool) -> Array:
     return floats.larger(b, a) if is_max else floats.smaller(b, a)
 
 
-@op("ADD_N", "T... -> T", T="float integer")
+@op("ADD_N", "T... -> T", T="float integer", facts=ELEMENTWISE)
 def add_all(*terms: Array, to: Output) -> Array:
     return to.saturate(functools.reduce(operator.add, terms))
 
 
-@op("SQUARED_DIFFERENCE", "T, T -> T", T="float signed")
+@op("SQUARED_DIFFERENCE", "T, T -> T", T="float signed", facts=ELEMENTWISE)
 def squared_difference(a: Array, b: Array) -> Array:
     return (a - b) * (a - b)
 
 
-@op("DIV", "T, T -> T", T="float")
+@op("DIV", "T, T -> T", T="float", facts=ELEMENTWISE)
 def divide(a: Array, b: Array, *, to: Output) -> Array:
     return to.saturate(floats.quotient(a, b))
 
 
-@op("DIV", "T, T -> T", T="signed")
+@op("DIV", "T, T -> T", T="signed", facts=ELEMENTWISE)
 def divide_integers(a: Array, b: Array, *, to: Output, xp: Namespace, require: Require) -> Array:
     """Toward zero, as converters expect of it. NNAPI's op of this name rounds down."""
     require(b != 0, "a division by zero")
@@ -92,7 +118,7 @@ def divide_integers(a: Array, b: Array, *, to: Output, xp: Namespace, require: R
     return to.activation(xp.where(overflows, highest, (a - xp.fmod(a, b)) // b))
 
 
-@op("FLOOR_DIV", "T, T -> T", T="float")
+@op("FLOOR_DIV", "T, T -> T", T="float", facts=ELEMENTWISE)
 def divide_down(a: Array, b: Array, *, xp: Namespace) -> Array:
     # A quotient that only rounds up to a whole number does not count as one.
     with jax.enable_x64(True):
@@ -103,27 +129,41 @@ def divide_down(a: Array, b: Array, *, xp: Namespace) -> Array:
         )
 
 
-@op("FLOOR_DIV", "T, T -> T", T="signed", symbolic=True, combine=operator.floordiv)
-@op("FLOOR_MOD", "T, T -> T", T="float signed", symbolic=True, combine=operator.mod)
+@op(
+    "FLOOR_DIV",
+    "T, T -> T",
+    T="signed",
+    symbolic=True,
+    combine=operator.floordiv,
+    facts=ELEMENTWISE,
+)
+@op(
+    "FLOOR_MOD",
+    "T, T -> T",
+    T="float signed",
+    symbolic=True,
+    combine=operator.mod,
+    facts=ELEMENTWISE,
+)
 def floored(a: Array, b: Array, *, combine: Combine, require: Require) -> Array:
     if b.dtype.kind == "i":
         require(b != 0, "a division by zero")
     return combine(a, b)
 
 
-@op("POW", "T, T -> T", T="signed")
+@op("POW", "T, T -> T", T="signed", facts=ELEMENTWISE)
 def power_of_integers(a: Array, b: Array, *, xp: Namespace, require: Require) -> Array:
     require(b >= 0, "a negative exponent")
     return xp.power(a, b)
 
 
-@op("RIGHT_SHIFT", "T, T -> T", T="integer")
+@op("RIGHT_SHIFT", "T, T -> T", T="integer", facts=ELEMENTWISE)
 def right_shift(a: Array, b: Array) -> Array:
     return a >> b.clip(0, 8 * a.dtype.itemsize - 1)
 
 
-@op("ADD", "T, T -> T", T="q", combine=operator.add)
-@op("SUB", "T, T -> T", T="q", combine=operator.sub)
+@op("ADD", "T, T -> T", T="q", combine=operator.add, facts=ELEMENTWISE)
+@op("SUB", "T, T -> T", T="q", combine=operator.sub, facts=ELEMENTWISE)
 def add_quantized(
     a: Quantized, b: Quantized, *, combine: Combine, pot_scale_int16: bool, to: Output
 ) -> Array:
@@ -157,7 +197,7 @@ def _on_one_scale(a: Quantized, b: Quantized, bits: int) -> tuple[list[Array], f
     return terms, common / 2**bits
 
 
-@op("SQUARED_DIFFERENCE", "T, T -> T", T="q")
+@op("SQUARED_DIFFERENCE", "T, T -> T", T="q", facts=ELEMENTWISE)
 def squared_difference_quantized(a: Quantized, b: Quantized, *, to: Output) -> Array:
     if to.bits == 16:
         common = 2 * max(a.scale, b.scale)
@@ -167,12 +207,12 @@ def squared_difference_quantized(a: Quantized, b: Quantized, *, to: Output) -> A
     return to.codes(squared_difference(*terms), scale * scale)
 
 
-@op("MUL", "T, T -> T", T="q")
+@op("MUL", "T, T -> T", T="q", facts=ELEMENTWISE)
 def multiply_quantized(a: Quantized, b: Quantized, *, to: Output) -> Array:
     return to.codes(a.steps * b.steps, a.scale * b.scale, a.limit * b.limit)
 
 
-@op("MUL", "qint16, qint16 -> q8")
+@op("MUL", "qint16, qint16 -> q8", facts=ELEMENTWISE)
 def multiply_to_8_bits(a: Quantized, b: Quantized, *, to: Output) -> Array:
     """A recurrent cell's last step, whose kernel takes all three for fractions of one."""
     return to.encoding.codes(
@@ -180,7 +220,7 @@ def multiply_to_8_bits(a: Quantized, b: Quantized, *, to: Output) -> Array:
     )
 
 
-@op("DIV", "T, T -> T", T="q")
+@op("DIV", "T, T -> T", T="q", facts=ELEMENTWISE)
 def divide_quantized(a: Quantized, b: Quantized, *, to: Output, require: Require) -> Array:
     require(b.steps != 0, "a division by zero")
     dividend = jnp.where(b.steps < 0, -a.steps, a.steps)

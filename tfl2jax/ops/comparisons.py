@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tfl2jax.arrays import Array, Namespace
+from tfl2jax.ops.facts import ELEMENTWISE, PER_SAMPLE
 from tfl2jax.ops.registry import moves, op
 from tfl2jax.quant import Quantized, rounding
 
@@ -33,16 +34,18 @@ def compare_quantized(a: Quantized, b: Quantized, *, relation: Relation) -> Arra
 
 
 for _name, _relation in _RELATIONS.items():
-    op(_name, "T, T -> bool", T="float integer bool", relation=_relation)(compare)
-    op(_name, "T, T -> bool", T="q", relation=_relation)(compare_quantized)
+    op(_name, "T, T -> bool", T="float integer bool", relation=_relation, facts=ELEMENTWISE)(
+        compare
+    )
+    op(_name, "T, T -> bool", T="q", relation=_relation, facts=ELEMENTWISE)(compare_quantized)
 
 
-@moves("SELECT_V2", "bool, T, T -> T")
+@moves("SELECT_V2", "bool, T, T -> T", facts=ELEMENTWISE)
 def select(condition: Array, a: Array, b: Array, *, xp: Namespace) -> Array:
     return xp.where(condition, a, b)
 
 
-@moves("SELECT", "bool, T, T -> T")
+@moves("SELECT", "bool, T, T -> T", facts=PER_SAMPLE)
 def select_rows(condition: Array, a: Array, b: Array, *, xp: Namespace) -> Array:
     """A vector of conditions goes with the first axis."""
     return xp.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)

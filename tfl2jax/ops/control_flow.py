@@ -17,9 +17,13 @@ from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.variables import State
 
 _ANY = "any|resource... -> any|resource..."
+_ENDLESS = "a condition that never turns false"
 
 
 class Subgraphs(Protocol):
+    @property
+    def limits_loops(self) -> bool: ...
+
     def __call__(self, graph: Graph, inputs: Sequence[Array | None], state: State) -> list[Array]:
         """Runs a subgraph, which updates `state` in place."""
 
@@ -100,19 +104,20 @@ def while_loop(
     start = loop.start(state)
     carried = varying_like(start, operands, state)
     count: Any = loop.count()
-    if count is not None:
-        require(count < limits.ITERATIONS, "a condition that never turns false")
+    if count is not None and count > limits.ITERATIONS:
+        require(np.bool_(not call.limits_loops), _ENDLESS)
+        count = None
     try:
         if count is None:
-            count, (values, variables) = loop.until_false(carried)
+            count, (values, variables) = loop.until_false(carried, call.limits_loops)
         else:
             last, _ = lax.scan(lambda carry, _: (loop.alike(carry), None), carried, length=count)
             values, variables = last
     except ValueNeededError:
         values, variables = loop.unrolled(start)
     state.update(variables)
-    if is_traced(count):
-        require(count < limits.ITERATIONS, "a condition that never turns false")
+    if call.limits_loops and count is not None:
+        require(count <= limits.ITERATIONS, _ENDLESS)
     return loop.inputs(values)
 
 
@@ -151,11 +156,15 @@ class _Loop:
             raise ValueNeededError("the number of iterations decides the shapes")
         return stepped
 
-    def until_false(self, start: Carry) -> tuple[Array, Carry]:
+    def until_false(self, start: Carry, is_limited: bool) -> tuple[Array, Carry]:
+        """The number of iterations, which may be one past the limit, and the last carry."""
+
+        def goes_on(counted: tuple[Array, Carry]) -> Array:
+            count, carry = counted
+            return self.goes_on(carry) & (count <= limits.ITERATIONS if is_limited else True)
+
         return lax.while_loop(
-            lambda counted: (counted[0] < limits.ITERATIONS) & self.goes_on(counted[1]),
-            lambda counted: (counted[0] + 1, self.alike(counted[1])),
-            (np.int32(0), start),
+            goes_on, lambda counted: (counted[0] + 1, self.alike(counted[1])), (np.int32(0), start)
         )
 
     def unrolled(self, carry: Carry) -> Carry:
@@ -188,7 +197,7 @@ class _Loop:
         )
         try:
             with jax.ensure_compile_time_eval():
-                count, _ = counter.until_false(counter.start({}))
+                count, _ = counter.until_false(counter.start({}), is_limited=True)
         except ValueNeededError:
             return None
         return None if is_traced(count) else int(count)

@@ -8,6 +8,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array, is_symbolic, namespace
 from tfl2jax.ir import code_range
+from tfl2jax.ops.facts import ELEMENTWISE
 from tfl2jax.ops.registry import Require, moves, op
 from tfl2jax.quant import Blocks, Encoding, Output, Quantized, floats
 from tfl2jax.quant.encoding import unfused, without_gradient
@@ -16,25 +17,32 @@ from tfl2jax.quant.fixed_point import round_away
 _CODES = "q|qint2|qint4|quint4|qint32"
 
 
-@op("QUANTIZE", f"float32 -> {_CODES}@*")
+@op("QUANTIZE", f"float32 -> {_CODES}@*", facts=ELEMENTWISE)
 def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
     """Only the nodes that `float_io` adds `saturate`."""
     return out.quantize(without_gradient(x), saturate=saturate)
 
 
-@op("QUANTIZE", f"{_CODES} -> {_CODES}")
+@op("QUANTIZE", f"{_CODES} -> {_CODES}", facts=ELEMENTWISE)
 def requantize(x: Quantized, *, to: Output) -> Array:
     return to.requantized(x.steps, x.scale, x.limit)
 
 
-@op("DEQUANTIZE", f"{_CODES}@* -> float32")
+@op("DEQUANTIZE", f"{_CODES}@* -> float32", facts=ELEMENTWISE)
 @op("DEQUANTIZE", "bint2|bint4|bint8|buint4|buint8 -> float32")
 def dequantize(x: Quantized | Blocks) -> Array:
     return x.real
 
 
-@op("DEQUANTIZE", "float16|bfloat16|float8_e4m3fn|float8_e5m2 -> float32")
-@op("CAST", "any -> any", raw=True, symbolic=True, ignores="in_data_type out_data_type")
+@op("DEQUANTIZE", "float16|bfloat16|float8_e4m3fn|float8_e5m2 -> float32", facts=ELEMENTWISE)
+@op(
+    "CAST",
+    "any -> any",
+    raw=True,
+    symbolic=True,
+    ignores="in_data_type out_data_type",
+    facts=ELEMENTWISE,
+)
 def cast(x: Array, *, nan_is_highest: bool = True, out: Encoding) -> Array:
     if is_symbolic(x) and out.dtype.kind == "i":
         return x
@@ -65,14 +73,19 @@ def densify(x: Array) -> Array:
     return x
 
 
-@op("FAKE_QUANT", "float32 -> float32", when=lambda graph, node: "encoding" in node.options)
+@op(
+    "FAKE_QUANT",
+    "float32 -> float32",
+    when=lambda graph, node: "encoding" in node.options,
+    facts=ELEMENTWISE,
+)
 def round_to_codes(x: Array, *, encoding: Encoding) -> Array:
     """The node that `arithmetic="fake_quant"` adds. Where it saturates, the gradient is zero."""
     rounded, is_inside = encoding.nearest(x)
     return straight_through(rounded, namespace(x).where(is_inside, x, 0))
 
 
-@op("FAKE_QUANT", "float32 -> float32")
+@op("FAKE_QUANT", "float32 -> float32", facts=ELEMENTWISE)
 def fake_quantize(x: Array, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Array:
     lowest, highest = np.float32(narrow_range), np.float32(2.0**num_bits - 1)
     scale = (np.float32(max) - np.float32(min)) / (highest - lowest)

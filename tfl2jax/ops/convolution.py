@@ -8,6 +8,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Kernels, Window
+from tfl2jax.ops.facts import PER_SAMPLE, SIZED_PER_SAMPLE
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.schemes import Operand, WeightedSum, linear_op
 from tfl2jax.quant import Output, Quantized
@@ -59,14 +60,14 @@ def convolve_transposed(
     )
 
 
-@op("CONV_3D", "T, T, T? -> T", T="float32")
+@op("CONV_3D", "T, T, T? -> T", T="float32", facts=PER_SAMPLE)
 def convolve_3d(
     x: Array, w: Array, bias: Array | None, *, window: Window, kernels: Kernels, to: Output
 ) -> Array:
     return convolve(x, w.transpose(4, 0, 1, 2, 3), bias, window=window, kernels=kernels, to=to)
 
 
-@op("CONV_3D_TRANSPOSE", "static int32, T, T, T? -> T", T="float32")
+@op("CONV_3D_TRANSPOSE", "static int32, T, T, T? -> T", T="float32", facts=SIZED_PER_SAMPLE)
 def convolve_3d_transposed(
     shape: Array,
     w: Array,

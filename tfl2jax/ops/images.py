@@ -11,6 +11,7 @@ from tfl2jax import limits
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Finish, Kernels, unchanged
+from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import moves, op
 from tfl2jax.quant.encoding import unfused
 from tfl2jax.quant.fixed_point import round_away, shift_right
@@ -78,7 +79,7 @@ def axes_of(x: Array, size: Array, *options: bool) -> Iterator[Axis]:
     yield Axis(1, x.shape[1], height, *options)
 
 
-@moves("RESIZE_NEAREST_NEIGHBOR", "T, static int32 -> T", symbolic=False)
+@moves("RESIZE_NEAREST_NEIGHBOR", "T, static int32 -> T", symbolic=False, facts=PER_SAMPLE)
 def resize_nearest(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool
 ) -> Array:
@@ -87,7 +88,7 @@ def resize_nearest(
     return x
 
 
-@op("RESIZE_BILINEAR", "T, static int32 -> T", T="float32")
+@op("RESIZE_BILINEAR", "T, static int32 -> T", T="float32", facts=PER_SAMPLE)
 def resize_bilinear(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:
@@ -111,7 +112,7 @@ def _nearest_byte(real: Array) -> Array:
     return (real + 0.5).astype(np.uint8)
 
 
-@op("RESIZE_BILINEAR", "T, static int32 -> T", T="uint8", raw=True)
+@op("RESIZE_BILINEAR", "T, static int32 -> T", T="uint8", raw=True, facts=PER_SAMPLE)
 def resize_bilinear_unsigned(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:
@@ -134,7 +135,7 @@ def resize_bilinear_unsigned(
     return resized.reshape(batch, down.new_size, across.new_size, depth)
 
 
-@op("RESIZE_BILINEAR", "T, static int32 -> T", T="int8 int16", raw=True)
+@op("RESIZE_BILINEAR", "T, static int32 -> T", T="int8 int16", raw=True, facts=PER_SAMPLE)
 def resize_bilinear_signed(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:

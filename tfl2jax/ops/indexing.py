@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tfl2jax.arrays import Array, Namespace, is_traced, namespace
 from tfl2jax.errors import InputError
+from tfl2jax.ops.facts import Batching, Facts
 from tfl2jax.ops.registry import Require, moves, op
 from tfl2jax.ops.shapes import sizes_of
 from tfl2jax.quant import Blocks, Encoding, Quantized, floats
@@ -47,7 +48,11 @@ def _take(x: Array, flat: Array, inside: Array, axis: int, out: Encoding) -> Arr
     return jnp.where(inside, taken, np.asarray(fill, taken.dtype))
 
 
-@moves("GATHER", f"T, {_INDEX} -> T")
+def _reads_a_table(batch: Batching) -> bool:
+    return batch.node.inputs[0] not in batch.batched and not batch.node.options["batch_dims"]
+
+
+@moves("GATHER", f"T, {_INDEX} -> T", facts=Facts(_reads_a_table))
 def gather(
     x: Array, indices: Array, *, axis: int, batch_dims: int, out: Encoding, require: Require
 ) -> Array:

@@ -9,12 +9,13 @@ from jax import lax
 
 from tfl2jax.arrays import Array, Namespace
 from tfl2jax.kernels import Kernels
+from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.padding import pad
 from tfl2jax.ops.registry import Require, moves
 from tfl2jax.quant import Encoding
 
 
-@moves("TRANSPOSE", "T, static index -> T")
+@moves("TRANSPOSE", "T, static index -> T", facts=PER_SAMPLE)
 def transpose(x: Array, order: Array) -> Array:
     return x.transpose(order.tolist())
 
@@ -34,14 +35,14 @@ def reverse_sequence(
     return jnp.take_along_axis(x, jnp.where(step < length, length - 1 - step, step), seq_dim)
 
 
-@moves("DEPTH_TO_SPACE", "T -> T")
+@moves("DEPTH_TO_SPACE", "T -> T", facts=PER_SAMPLE)
 def depth_to_space(x: Array, *, block_size: int) -> Array:
     (batch, height, width, depth), n = x.shape, block_size
     blocks = x.reshape(batch, height, width, n, n, depth // n**2).swapaxes(2, 3)
     return blocks.reshape(batch, height * n, width * n, depth // n**2)
 
 
-@moves("SPACE_TO_DEPTH", "T -> T")
+@moves("SPACE_TO_DEPTH", "T -> T", facts=PER_SAMPLE)
 def space_to_depth(x: Array, *, block_size: int) -> Array:
     (batch, height, width, depth), n = x.shape, block_size
     blocks = x.reshape(batch, height // n, n, width // n, n, depth).swapaxes(2, 3)

@@ -7,20 +7,21 @@ from jax import lax
 
 from tfl2jax.arrays import Array
 from tfl2jax.kernels import Kernels
+from tfl2jax.ops.facts import PER_ROW
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
 from tfl2jax.quant.fixed_point import INT32_MAX, INT32_MIN, multiply, shift_right
 from tfl2jax.quant.floats import quotient
 
 
-@op("SOFTMAX", "T -> T", T="float")
+@op("SOFTMAX", "T -> T", T="float", facts=PER_ROW)
 def softmax(x: Array, *, beta: float, kernels: Kernels) -> Array:
     x = kernels.materialize(x)
     weights = jnp.exp((x - lax.stop_gradient(x.max(axis=-1, keepdims=True))) * beta)
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-@op("LOG_SOFTMAX", "T -> T", T="float")
+@op("LOG_SOFTMAX", "T -> T", T="float", facts=PER_ROW)
 def log_softmax(x: Array) -> Array:
     return jax.nn.log_softmax(x)
 
@@ -48,7 +49,7 @@ def _total(weights: Array) -> Array:
     return jnp.where(overflows, INT32_MAX, shares.sum(axis=-1, keepdims=True, dtype=np.int32))
 
 
-@op("SOFTMAX", "q8 -> q")
+@op("SOFTMAX", "q8 -> q", facts=PER_ROW)
 def softmax_8_bit(x: Quantized, *, beta: float, kernels: Kernels, to: Output) -> Array:
     distances = kernels.materialize(below_top(x))
     weights, bits = tables.look_up(_logits(beta * x.scale)[1], distances), to.bits
@@ -59,7 +60,7 @@ def softmax_8_bit(x: Quantized, *, beta: float, kernels: Kernels, to: Output) ->
     return to.codes_from_nominal(steps, 2.0**-bits, to.encoding.limits()[0])
 
 
-@op("SOFTMAX", "qint16 -> qint16")
+@op("SOFTMAX", "qint16 -> qint16", facts=PER_ROW)
 def softmax_16_bit(x: Quantized, *, beta: float, tables_in: type = np.float64, to: Output) -> Array:
     def through(function: tables.HostFunction, span: int, zero_point: int, codes: Array) -> Array:
         of, into = (
@@ -79,7 +80,7 @@ def softmax_16_bit(x: Quantized, *, beta: float, tables_in: type = np.float64, t
     return to.codes_from_nominal(steps.clip(0, 32767), 2.0**-15)
 
 
-@op("LOG_SOFTMAX", "T -> T", T="q8")
+@op("LOG_SOFTMAX", "T -> T", T="q8", facts=PER_ROW)
 def log_softmax_8_bit(x: Quantized, *, to: Output) -> Array:
     distances, (logits, weights) = below_top(x), _logits(x.scale)
     log_total = functions.log_from_one(_total(tables.look_up(weights, distances)))
@@ -93,13 +94,13 @@ def standardized(x: Array, axes: int | tuple[int, ...], epsilon: float) -> Array
     return centred * lax.rsqrt((centred * centred).mean(axes, keepdims=True) + epsilon)
 
 
-@op("L2_NORMALIZATION", "float32 -> float32")
+@op("L2_NORMALIZATION", "float32 -> float32", facts=PER_ROW)
 def normalize(x: Array, *, to: Output) -> Array:
     length = jnp.sqrt(jnp.maximum((x * x).sum(axis=-1, keepdims=True), 1e-12))
     return to.activation(quotient(x, length))
 
 
-@op("L2_NORMALIZATION", "T -> T", T="q8")
+@op("L2_NORMALIZATION", "T -> T", T="q8", facts=PER_ROW)
 def normalize_quantized(x: Quantized, *, to: Output) -> Array:
     squares = (x.steps * x.steps).sum(axis=-1, keepdims=True, dtype=np.int32)
     mantissa, exponent = functions.inverse_root(squares)

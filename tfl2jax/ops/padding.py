@@ -8,6 +8,7 @@ from jax import lax
 from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Factor, Kernels
+from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import moves
 from tfl2jax.quant import Encoding
 
@@ -19,8 +20,8 @@ def _amounts(x: Array, paddings: Array) -> list[list[int]]:
     return amounts
 
 
-@moves("PAD", "T, static index, T? -> T")
-@moves("PADV2", "T, static index, T? -> T")
+@moves("PAD", "T, static index, T? -> T", facts=PER_SAMPLE)
+@moves("PADV2", "T, static index, T? -> T", facts=PER_SAMPLE)
 def pad(
     x: Array,
     paddings: Array,
@@ -39,7 +40,9 @@ def pad(
     return lax.pad(kernels.materialize(x), fill, [(a, b, 0) for a, b in amounts])
 
 
-@moves("MIRROR_PAD", "T, static index -> T", only={"mode": ["REFLECT", "SYMMETRIC"]})
+@moves(
+    "MIRROR_PAD", "T, static index -> T", only={"mode": ["REFLECT", "SYMMETRIC"]}, facts=PER_SAMPLE
+)
 def mirror_pad(x: Array, paddings: Array, *, mode: str, kernels: Kernels, xp: Namespace) -> Array:
     amounts = _amounts(x, paddings)
     for size, pair in zip(x.shape, amounts, strict=True):

@@ -8,6 +8,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array, extremes
 from tfl2jax.kernels import Kernels, Window
+from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Output, Quantized, floats
 from tfl2jax.quant.rounding import uniform
@@ -30,13 +31,13 @@ def _per_cell(sums: Array, x: Array, window: Window) -> Array:
     return floats.quotient(sums, _cells_inside(x, window).astype(np.float32))
 
 
-@op("AVERAGE_POOL_2D", "float32 -> float32")
+@op("AVERAGE_POOL_2D", "float32 -> float32", facts=PER_SAMPLE)
 def average_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     sums = kernels.pool(x, window, lax.add, np.float32(0))
     return to.saturate(_per_cell(sums, x, window))
 
 
-@op("AVERAGE_POOL_2D", "T -> T", T="q")
+@op("AVERAGE_POOL_2D", "T -> T", T="q", facts=PER_SAMPLE)
 def average_pool_quantized(x: Quantized, *, window: Window, kernels: Kernels, to: Output) -> Array:
     sums, cells = (
         kernels.pool(x.codes, window, lax.add, np.int32(0)),
@@ -46,14 +47,14 @@ def average_pool_quantized(x: Quantized, *, window: Window, kernels: Kernels, to
     return to.clamp(means.astype(to.encoding.dtype))
 
 
-@op("MAX_POOL_2D", "T -> T", T="float int8 uint8 int16", raw=True)
+@op("MAX_POOL_2D", "T -> T", T="float int8 uint8 int16", raw=True, facts=PER_SAMPLE)
 def max_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     lowest = extremes(x.dtype)[0]
     largest = kernels.pool(floats.without_nan(x, lowest), window, lax.max, lowest)
     return to.saturate(largest) if floats.is_float(x) else to.clamp(largest)
 
 
-@op("L2_POOL_2D", "float32 -> float32")
+@op("L2_POOL_2D", "float32 -> float32", facts=PER_SAMPLE)
 def l2_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     squares = kernels.pool(x * x, window, lax.add, np.float32(0))
     return to.saturate(jnp.sqrt(_per_cell(squares, x, window)))

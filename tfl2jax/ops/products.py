@@ -12,6 +12,7 @@ from tfl2jax.arrays import Array, namespace
 from tfl2jax.ir import Graph, Node
 from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.kernels.portable import add_bias
+from tfl2jax.ops.facts import PRODUCT
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.schemes import (
     NARROW_WEIGHTS,
@@ -39,6 +40,7 @@ def _rows(x: Operand, depth: int) -> Operand:
     ignores="asymmetric_quantize_inputs quantized_bias_type unpacks",
     only=_PLAIN_DENSE,
     when=lambda _, node: "unpacks" in node.options,
+    facts=PRODUCT,
 )
 def fully_connected_unpacking(
     x: Array, w: Operand, bias: Array | None, *, keep_num_dims: bool, kernels: Kernels, to: Output
@@ -85,6 +87,7 @@ def fully_connected(
     "float32, bint2|bint4|bint8, float32? -> float32",
     ignores="quantized_bias_type",
     only=_PLAIN_DENSE,
+    facts=PRODUCT,
 )
 def fully_connected_in_blocks(
     x: Array,
@@ -131,10 +134,12 @@ def _scales_by_column(graph: Graph, node: Node) -> bool:
     return b.quantization is None or b.quantization.axis in (None, columns)
 
 
-@op("BATCH_MATMUL", "T, T -> T", T="float32")
-@op("BATCH_MATMUL", f"float32, {NARROW_WEIGHTS}@* -> float32", when=_scales_by_column)
-@op("BATCH_MATMUL", "T, T@* -> T", T="q8", when=_scales_by_column)
-@op("BATCH_MATMUL", "qint16, qint8|qint16@* -> qint16", when=_scales_by_column)
+@op("BATCH_MATMUL", "T, T -> T", T="float32", facts=PRODUCT)
+@op(
+    "BATCH_MATMUL", f"float32, {NARROW_WEIGHTS}@* -> float32", when=_scales_by_column, facts=PRODUCT
+)
+@op("BATCH_MATMUL", "T, T@* -> T", T="q8", when=_scales_by_column, facts=PRODUCT)
+@op("BATCH_MATMUL", "qint16, qint8|qint16@* -> qint16", when=_scales_by_column, facts=PRODUCT)
 def batch_matmul(
     a: Operand,
     b: Operand,
@@ -152,7 +157,13 @@ def batch_matmul(
     return _batched(multiply, a, b, adj_x, adj_y)
 
 
-@op("BATCH_MATMUL", "int8, int8 -> int32", raw=True, ignores="asymmetric_quantize_inputs")
+@op(
+    "BATCH_MATMUL",
+    "int8, int8 -> int32",
+    raw=True,
+    ignores="asymmetric_quantize_inputs",
+    facts=PRODUCT,
+)
 def batch_matmul_to_sums(
     a: Array, b: Array, *, adj_x: bool, adj_y: bool, kernels: Kernels
 ) -> Array:

@@ -6,6 +6,7 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from tfl2jax.arrays import Array
+from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding, floats
 
@@ -33,7 +34,13 @@ def ranked(x: Array, count: int) -> tuple[Array, Array]:
 
 
 @op(
-    "ARG_MAX", "T, static index -> index", T=_ORDERED, raw=True, ignores="output_type", largest=True
+    "ARG_MAX",
+    "T, static index -> index",
+    T=_ORDERED,
+    raw=True,
+    ignores="output_type",
+    largest=True,
+    facts=PER_SAMPLE,
 )
 @op(
     "ARG_MIN",
@@ -42,6 +49,7 @@ def ranked(x: Array, count: int) -> tuple[Array, Array]:
     raw=True,
     ignores="output_type",
     largest=False,
+    facts=PER_SAMPLE,
 )
 def position_of_extremum(x: Array, axis: Array, *, largest: bool, out: Encoding) -> Array:
     along = normalize_axis_index(axis.item(), x.ndim)

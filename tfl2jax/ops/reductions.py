@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tfl2jax.arrays import Array, extremes, namespace
 from tfl2jax.ir import Tensor
 from tfl2jax.kernels import Kernels
+from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, floats, rounding
 
@@ -33,8 +34,15 @@ def rescales(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
     return "an output whose scale or zero point differs from its input's"
 
 
-@op("SUM", "T, static index -> T", T="float integer", symbolic=True, method="sum")
-@op("REDUCE_PROD", "T, static index -> T", T="float integer", symbolic=True, method="prod")
+@op("SUM", "T, static index -> T", T="float integer", symbolic=True, method="sum", facts=PER_SAMPLE)
+@op(
+    "REDUCE_PROD",
+    "T, static index -> T",
+    T="float integer",
+    symbolic=True,
+    method="prod",
+    facts=PER_SAMPLE,
+)
 def accumulate(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
     return getattr(x, method)(resolve_axes(axes, x.ndim), dtype=x.dtype, keepdims=keep_dims)
 
@@ -42,8 +50,24 @@ def accumulate(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
 _ORDERED = "float integer"
 
 
-@op("REDUCE_MAX", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="max")
-@op("REDUCE_MIN", "T, static index -> T", T=_ORDERED, raw=True, unless=rescales, method="min")
+@op(
+    "REDUCE_MAX",
+    "T, static index -> T",
+    T=_ORDERED,
+    raw=True,
+    unless=rescales,
+    method="max",
+    facts=PER_SAMPLE,
+)
+@op(
+    "REDUCE_MIN",
+    "T, static index -> T",
+    T=_ORDERED,
+    raw=True,
+    unless=rescales,
+    method="min",
+    facts=PER_SAMPLE,
+)
 def extremum(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
     """LiteRT starts from a finite value, but from the first one if it reduces every axis."""
     resolved = resolve_axes(axes, x.ndim)
@@ -60,7 +84,7 @@ def extremum_from(start: Any, x: Array, axes: Sequence[int], keep_dims: bool, me
     return getattr(floats.without_nan(x, start), method)(axes, keepdims=keep_dims, initial=start)
 
 
-@op("MEAN", "T, static index -> T", T="float integer")
+@op("MEAN", "T, static index -> T", T="float integer", facts=PER_SAMPLE)
 def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     resolved = resolve_axes(axes, x.ndim)
     count = _count(x.shape, resolved)
@@ -81,7 +105,7 @@ def _total_of_steps(x: Quantized, axes: Sequence[int], keep_dims: bool, kernels:
     return total_of_codes(x, axes, keep_dims, kernels) - offset
 
 
-@op("SUM", "T, static index -> T", T="q")
+@op("SUM", "T, static index -> T", T="q", facts=PER_SAMPLE)
 def sum_quantized(
     x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, to: Output
 ) -> Array:
@@ -90,7 +114,7 @@ def sum_quantized(
     )
 
 
-@op("MEAN", "T, static index -> T", T="q")
+@op("MEAN", "T, static index -> T", T="q", facts=PER_SAMPLE)
 def mean_quantized(
     x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, out: Encoding
 ) -> Array:
@@ -104,7 +128,7 @@ def mean_quantized(
     return out.codes(rounding.twice_by(total, *multiplier))
 
 
-@op("REDUCE_PROD", "T, static index -> T", T="q")
+@op("REDUCE_PROD", "T, static index -> T", T="q", facts=PER_SAMPLE)
 def product_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
     resolved = resolve_axes(axes, len(x.shape))
     count = _count(x.shape, resolved)
@@ -123,8 +147,8 @@ def product_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encodi
     return jnp.expand_dims(codes, resolved) if keep_dims else codes
 
 
-@op("REDUCE_ANY", "bool, static index -> bool", method="any")
-@op("REDUCE_ALL", "bool, static index -> bool", method="all")
+@op("REDUCE_ANY", "bool, static index -> bool", method="any", facts=PER_SAMPLE)
+@op("REDUCE_ALL", "bool, static index -> bool", method="all", facts=PER_SAMPLE)
 def quantify(x: Array, axes: Array, *, keep_dims: bool, method: str) -> Array:
     return getattr(x, method)(resolve_axes(axes, x.ndim), keepdims=keep_dims)
 

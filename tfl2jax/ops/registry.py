@@ -32,6 +32,7 @@ from tfl2jax.errors import InputError, printable
 from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.kernels import Window
 from tfl2jax.ops import signatures
+from tfl2jax.ops.facts import MIXES_SAMPLES, Facts
 from tfl2jax.ops.signatures import Slot
 from tfl2jax.quant import Blocks, Conventions, Encoding, Output, Quantized, sparse
 from tfl2jax.quant.encoding import ACTIVATIONS, LINEAR
@@ -65,6 +66,7 @@ class Rule:
     only: Mapping[str, Collection[Any]]
     when: Callable[[Graph, Node], bool] | None
     unless: Objection | None
+    facts: Facts
     conventions: Conventions = field(default_factory=Conventions)
 
     @functools.cached_property
@@ -151,6 +153,7 @@ def op(
     only: Mapping[str, Collection[Any]] | None = None,
     when: Callable[[Graph, Node], bool] | None = None,
     unless: Objection | None = None,
+    facts: Facts = MIXES_SAMPLES,
     **fixed: Any,
 ) -> Callable[[F], F]:
     """Registers a rule. `signatures` explains the notation; `T` and `U` list a variable's kinds.
@@ -158,15 +161,17 @@ def op(
     A `raw` rule also takes quantized tensors, as bare codes. A `symbolic` one can compute on NumPy
     arrays of symbolic sizes. It `ignores` options that cannot change its result, and takes others
     `only` with some values; a node with any other option is refused, and so is one that `unless`
-    objects to. `when` leaves a node to a later rule. Other keywords are passed to the function.
+    objects to. A rule with `when` comes before those without, and leaves them the other nodes.
+    `facts` tell the passes what they may do with it. Other keywords are passed to the function.
     """
     inputs, outputs = (signatures.parse(side, {"T": T, "U": U}) for side in signature.split("->"))
-    declared = raw, symbolic, ignores.split(), only or {}, when, unless
+    declared = raw, symbolic, ignores.split(), only or {}, when, unless, facts
 
     def register(function: F) -> F:
         RULES[name].append(
             Rule(name, functools.partial(function, **fixed), inputs, outputs, *declared)
         )
+        RULES[name].sort(key=lambda rule: rule.when is None)
         return function
 
     return register

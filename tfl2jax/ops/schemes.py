@@ -14,6 +14,7 @@ import numpy as np
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Factor, per_channel, unchanged
+from tfl2jax.ops.facts import PRODUCT
 from tfl2jax.ops.registry import F, op
 from tfl2jax.quant import Output, Quantized
 from tfl2jax.quant.encoding import unfused
@@ -44,7 +45,8 @@ def linear_op(
     def register(function: F) -> F:
         for x, w, bias, out in schemes:
             signature = f"{operands.format(x=x, w=w, bias=bias)} -> {out}"
-            op(name, signature, ignores=f"quantized_bias_type {ignores}", **declared)(function)
+            ignored = f"quantized_bias_type {ignores}"
+            op(name, signature, ignores=ignored, facts=PRODUCT, **declared)(function)
         return function
 
     return register

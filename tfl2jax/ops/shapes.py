@@ -9,6 +9,7 @@ import numpy as np
 from tfl2jax import limits
 from tfl2jax.arrays import Array, Namespace, is_symbolic
 from tfl2jax.errors import InputError
+from tfl2jax.ops.facts import RESHAPES
 from tfl2jax.ops.registry import moves, op
 from tfl2jax.quant import Encoding
 
@@ -59,7 +60,7 @@ def count_up(start: Array, limit: Array, delta: Array, *, out: Encoding) -> Arra
     return steps.cumsum(dtype=out.dtype)
 
 
-@moves("RESHAPE", "T, static index? -> T")
+@moves("RESHAPE", "T, static index? -> T", facts=RESHAPES)
 def reshape(
     x: Array, shape: Array | None, *, new_shape: Sequence[int] | None, xp: Namespace
 ) -> Array:
@@ -69,14 +70,14 @@ def reshape(
     return x.reshape(() if not new_shape or new_shape == (0,) else new_shape)
 
 
-@moves("SQUEEZE", "T -> T")
+@moves("SQUEEZE", "T -> T", facts=RESHAPES)
 def squeeze(x: Array, *, squeeze_dims: Sequence[int] | None) -> Array:
     if not squeeze_dims:
         return x.reshape([size for size in x.shape if size != 1])
     return x.squeeze(tuple({axis + x.ndim if axis < 0 else axis for axis in squeeze_dims}))
 
 
-@moves("EXPAND_DIMS", "T, static index -> T")
+@moves("EXPAND_DIMS", "T, static index -> T", facts=RESHAPES)
 def expand_dims(x: Array, axis: Array, *, xp: Namespace) -> Array:
     return xp.expand_dims(x, axis.item())
 

@@ -11,6 +11,7 @@ from jax import lax
 from tfl2jax.arrays import Array, Namespace, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Node, Tensor
+from tfl2jax.ops.facts import PER_SAMPLE, Batching, Facts
 from tfl2jax.ops.registry import Require, moves, op
 from tfl2jax.quant import Encoding, Output, Quantized, tables
 from tfl2jax.quant.fixed_point import round_away
@@ -23,7 +24,7 @@ def _joins_other_scales(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> 
     return "int8 operands whose scales or zero points differ from the output's"
 
 
-@op("CONCATENATION", "T... -> T", T="quint8")
+@op("CONCATENATION", "T... -> T", T="quint8", facts=PER_SAMPLE)
 def concatenate_rescaled(*parts: Quantized, axis: int, to: Output, xp: Namespace) -> Array:
     out = to.encoding
 
@@ -36,27 +37,27 @@ def concatenate_rescaled(*parts: Quantized, axis: int, to: Output, xp: Namespace
     return concatenate(*codes, axis=axis, to=to, xp=xp)
 
 
-@moves("CONCATENATION", "T... -> T", unless=_joins_other_scales)
+@moves("CONCATENATION", "T... -> T", unless=_joins_other_scales, facts=PER_SAMPLE)
 def concatenate(*parts: Array, axis: int, to: Output, xp: Namespace) -> Array:
     return to.clamp(xp.concatenate([x if x.ndim else x[None] for x in parts], axis))
 
 
-@moves("PACK", "T... -> T", ignores="values_count")
+@moves("PACK", "T... -> T", ignores="values_count", facts=PER_SAMPLE)
 def stack(*parts: Array, axis: int, xp: Namespace) -> Array:
     return xp.stack(parts, axis)
 
 
-@moves("UNPACK", "T -> T...", ignores="num")
+@moves("UNPACK", "T -> T...", ignores="num", facts=PER_SAMPLE)
 def unstack(x: Array, *, axis: int, xp: Namespace) -> list[Array]:
     return list(xp.unstack(x, axis=axis))
 
 
-@moves("SPLIT", "static int32, T -> T...", ignores="num_splits")
+@moves("SPLIT", "static int32, T -> T...", ignores="num_splits", facts=PER_SAMPLE)
 def split(axis: Array, x: Array, *, outs: list[Encoding], xp: Namespace) -> list[Array]:
     return list(xp.split(x, len(outs), axis.item()))
 
 
-@moves("SPLIT_V", "T, static index, static int32 -> T...", ignores="num_splits")
+@moves("SPLIT_V", "T, static index, static int32 -> T...", ignores="num_splits", facts=PER_SAMPLE)
 def split_unevenly(x: Array, sizes: Array, axis: Array, *, xp: Namespace) -> list[Array]:
     total, listed = x.shape[axis.item()], sizes.tolist()
     ends = list(itertools.accumulate(total - sum(listed) - 1 if n == -1 else n for n in listed))
@@ -65,13 +66,17 @@ def split_unevenly(x: Array, sizes: Array, axis: Array, *, xp: Namespace) -> lis
     return list(xp.split(x, ends[:-1], axis.item()))
 
 
+def _starts_alike(batch: Batching) -> bool:
+    return batch.node.inputs[1] not in batch.sized | batch.batched
+
+
 def _has_fixed_size(graph: Graph, node: Node) -> bool:
     size = graph.tensors_of(node)[0][2]
     return size is not None and size.data is not None and bool((size.data >= 0).all())
 
 
-@moves("SLICE", "T, index, static index -> T", when=_has_fixed_size)
-@moves("SLICE", "T, static index, static index -> T")
+@moves("SLICE", "T, index, static index -> T", when=_has_fixed_size, facts=Facts(_starts_alike))
+@moves("SLICE", "T, static index, static index -> T", facts=Facts(_starts_alike))
 def slice_(x: Array, begin: Array, size: Array, *, require: Require) -> Array:
     if is_traced(begin):
         require(
@@ -93,6 +98,13 @@ def slice_(x: Array, begin: Array, size: Array, *, require: Require) -> Array:
     )
 
 
+def _takes_every_sample(batch: Batching) -> bool:
+    strides, masks = batch.graph.tensors_of(batch.node)[0][3], batch.node.options
+    is_whole = masks["begin_mask"] & masks["end_mask"] & ~masks["ellipsis_mask"] & 1
+    is_forward = strides and strides.data is not None and strides.data[:1].tolist() == [1]
+    return bool(is_whole and is_forward) and _starts_alike(batch)
+
+
 def _only_picks(graph: Graph, node: Node) -> bool:
     """Whether every axis is either taken whole or picked at one index, as in `x[:, i]`."""
     begin, masks = graph.tensors_of(node)[0][1], node.options
@@ -103,8 +115,17 @@ def _only_picks(graph: Graph, node: Node) -> bool:
     return bool((whole | masks["shrink_axis_mask"]) & every_axis == every_axis)
 
 
-@moves("STRIDED_SLICE", "T, index, index, static index -> T", when=_only_picks)
-@moves("STRIDED_SLICE", "T, static index, static index, static index -> T")
+@moves(
+    "STRIDED_SLICE",
+    "T, index, index, static index -> T",
+    when=_only_picks,
+    facts=Facts(_takes_every_sample),
+)
+@moves(
+    "STRIDED_SLICE",
+    "T, static index, static index, static index -> T",
+    facts=Facts(_takes_every_sample),
+)
 def strided_slice(
     x: Array,
     begin: Array,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tfl2jax.arrays import Array, Namespace
+from tfl2jax.ops.facts import ELEMENTWISE, TABULATED
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
 from tfl2jax.quant.floats import quotient
@@ -26,47 +27,47 @@ for _op, _name, _kinds in (
     ("SQUARE", "square", "float signed"),
     ("TANH", "tanh", "float"),
 ):
-    op(_op, "T -> T", T=_kinds, name_in_numpy=_name)(apply)
+    op(_op, "T -> T", T=_kinds, name_in_numpy=_name, facts=ELEMENTWISE)(apply)
 
 for _op, _name in (("REAL", "real"), ("IMAG", "imag"), ("COMPLEX_ABS", "abs")):
-    op(_op, "complex64 -> float32", name_in_numpy=_name)(apply)
-    op(_op, "complex128 -> float64", name_in_numpy=_name)(apply)
+    op(_op, "complex64 -> float32", name_in_numpy=_name, facts=ELEMENTWISE)(apply)
+    op(_op, "complex128 -> float64", name_in_numpy=_name, facts=ELEMENTWISE)(apply)
 
 
-@op("RSQRT", "T -> T", T="float")
+@op("RSQRT", "T -> T", T="float", facts=ELEMENTWISE)
 def inverse_root(x: Array, *, xp: Namespace) -> Array:
     """XLA's own is an approximation, whose last bit is often off."""
     return quotient(x.dtype.type(1), xp.sqrt(x))
 
 
-@op("ROUND", "T -> T", T="float")
+@op("ROUND", "T -> T", T="float", facts=ELEMENTWISE)
 def round_to_even(x: Array, *, xp: Namespace) -> Array:
     """LiteRT rounds up from the floor, so a small negative value becomes a positive zero."""
     return xp.where((x < 0) & (x >= -0.5), x.dtype.type(0), xp.rint(x))
 
 
-@op("SIGN", "T -> T", T="float signed")
+@op("SIGN", "T -> T", T="float signed", facts=ELEMENTWISE)
 def sign(x: Array, *, xp: Namespace) -> Array:
     return xp.where(x == 0, x.dtype.type(0), xp.sign(x))
 
 
-@op("ABS", "T -> T", T="q")
+@op("ABS", "T -> T", T="q", facts=ELEMENTWISE)
 def absolute_quantized(x: Quantized, *, to: Output) -> Array:
     return to.requantized(abs(x.steps), x.scale, x.limit)
 
 
-@op("NEG", "T -> T", T="q")
+@op("NEG", "T -> T", T="q", facts=ELEMENTWISE)
 def negate_quantized(x: Quantized, *, to: Output) -> Array:
     return to.requantized(-x.steps, x.scale, x.limit)
 
 
-@op("LOG", "T -> T", T="q")
+@op("LOG", "T -> T", T="q", facts=TABULATED)
 def log_quantized(x: Quantized, *, out: Encoding) -> Array:
     lowest = np.float32(out.limits()[0] - out.zero_point) * np.float32(out.scale)
     return tables.through_table(x, lambda v: np.where(v > 0, tables.in_c("logf")(v), lowest), out)
 
 
-@op("SQRT", "T -> T", T="q")
+@op("SQRT", "T -> T", T="q", facts=ELEMENTWISE)
 def root_quantized(x: Quantized, *, out: Encoding, require: Require) -> Array:
     def truncated(x: Quantized) -> Array:
         return out.codes(fixed_point.x86_int32(np.sqrt(x.real.clip(0)) / np.float32(out.scale)))
@@ -75,7 +76,7 @@ def root_quantized(x: Quantized, *, out: Encoding, require: Require) -> Array:
     return tables.tabulate(x, truncated)
 
 
-@op("RSQRT", "T -> T", T="q8")
+@op("RSQRT", "T -> T", T="q8", facts=ELEMENTWISE)
 def inverse_root_8_bit(x: Quantized, *, out: Encoding, require: Require) -> Array:
     def entries(x: Quantized) -> Array:
         mantissa, exponent = functions.inverse_root(x.steps)
@@ -88,7 +89,7 @@ def inverse_root_8_bit(x: Quantized, *, out: Encoding, require: Require) -> Arra
     return tables.tabulate(x, entries)
 
 
-@op("RSQRT", "qint16 -> qint16")
+@op("RSQRT", "qint16 -> qint16", facts=ELEMENTWISE)
 def inverse_root_16_bit(x: Quantized, *, out: Encoding, require: Require) -> Array:
     require(x.steps >= 0, "a negative value")
     highest = 32767 * np.float32(out.scale)

@@ -1,57 +1,62 @@
-"""Finds out whether a graph with a free batch treats each sample by itself."""
+"""Finds out how a graph with a free batch treats its samples."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from tfl2jax.ir import Graph, Node
-from tfl2jax.ops import find_rule
+import numpy as np
 
-Shapes = Mapping[int, tuple[int, ...]]
+from tfl2jax.ir import Graph
+from tfl2jax.ops.facts import Batching
+from tfl2jax.profiles import Profile
 
-_KEEP_ORDER = frozenset(
-    """
-    ABS ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CAST CONCATENATION CONV_2D CONV_3D COS
-    DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE DIV ELU EQUAL EXP EXPAND_DIMS FAKE_QUANT
-    FULLY_CONNECTED GELU GREATER HARD_SWISH LEAKY_RELU LESS LOG LOGISTIC MAXIMUM MAX_POOL_2D MEAN
-    MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 POW PRELU QUANTIZE REDUCE_MAX REDUCE_MIN
-    RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SELECT
-    SELECT_V2 SIN SLICE SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE SUB SUM
-    TANH TRANSPOSE TRANSPOSE_CONV UNPACK
-    """.split()
-)
-"""These cannot mix the entries of axis 0 without it showing in a shape."""
+Values = Mapping[int, Any]
+"""Each input and computed tensor: a NumPy array if shapes alone decide it, or else its shape."""
+
+MANY = 8210
+"""An unusual size for an axis. It follows a prime, so none of its remainders is that of 1."""
 
 
-def are_independent(graph: Graph, of_one: Shapes, of_many: Shapes, count: int) -> bool:
-    """From the shape of each input and computed tensor, for one sample and for `count`."""
+def are_independent(graph: Graph, profile: Profile, of_one: Values, of_many: Values) -> bool:
+    """Whether `MANY` samples, and so any number, get what each would get by itself."""
+    shapes = {index: x.shape for index, x in of_one.items()}
 
     def leads_with_batch(index: int) -> bool:
-        return of_one[index][:1] == (1,) and of_many[index] == (count, *of_one[index][1:])
+        return bool(
+            shapes[index][:1] == (1,) and of_many[index].shape == (MANY, *shapes[index][1:])
+        )
 
-    if any(len(of_one[index]) < 2 for index in graph.inputs):
+    def is_unchanged(index: int) -> bool:
+        one, many = of_one[index], of_many[index]
+        return isinstance(one, np.ndarray) and np.array_equal(one, many)
+
+    if any(len(shapes[index]) < 2 for index in graph.inputs):
         return False  # A vector is one signal, and too cheap to cut up.
-    batched, sizes = set(graph.inputs), set[int]()
+    batched, sized = set(graph.inputs), set[int]()
     for node in graph.nodes:
-        rule = find_rule(graph, node)
+        rule = profile.rule_for(graph, node)
         assert rule, "the support pass has seen this node"
         values = set(node.operands).difference(rule.with_role(node, "shape"))
         if not values & batched:
-            if set(node.operands) & (batched | sizes):
-                sizes.update(node.outputs)
+            if set(node.operands) & (batched | sized):
+                sized.update(index for index in node.outputs if not is_unchanged(index))
             continue
-        takes_size = (values & sizes).difference(rule.with_role(node, "static"))
-        if takes_size or not _keeps_order(graph, node, batched, of_one):
+        if (values & sized).difference(rule.with_role(node, "static")):
+            return False
+        if not rule.facts.per_sample(Batching(graph, node, batched, sized, shapes)):
             return False
         batched.update(node.outputs)
     return batched >= set(graph.outputs) and all(map(leads_with_batch, batched))
 
 
-def _keeps_order(graph: Graph, node: Node, batched: set[int], shapes: Shapes) -> bool:
-    if node.op in ("L2_NORMALIZATION", "LOG_SOFTMAX", "SOFTMAX"):
-        return len(shapes[node.outputs[0]]) > 1
-    if node.op == "GATHER":
-        return node.inputs[0] not in batched and not node.options["batch_dims"]
-    if node.op == "STRIDED_SLICE":
-        strides, options = graph.tensors[list(node.operands)[3]].data, node.options
-        takes_all = options["begin_mask"] & options["end_mask"] & ~options["ellipsis_mask"] & 1
-        return bool(takes_all) and strides is not None and strides[:1].tolist() == [1]
-    return node.op in _KEEP_ORDER
+def folds_batch(graph: Graph, profile: Profile, of_one: Values, of_many: Values) -> bool:
+    """Whether a reshape to a constant takes the samples of a batch for parts of a single one."""
+    for node in graph.nodes:
+        rule = profile.rule_for(graph, node)
+        if not (rule and rule.facts.reshapes) or (x := node.inputs[0]) not in of_one:
+            continue
+        is_constant = all(graph.tensors[i].is_constant for i in rule.with_role(node, "static"))
+        before, after = of_many[x].shape, of_many[node.outputs[0]].shape
+        has_batch = of_one[x].shape[:1] == (1,) and before[:1] != (1,)
+        if is_constant and has_batch and after[:1] == (1,) and after[1:] != before:
+            return True
+    return False

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfl2jax.ir import DTYPES, Graph, Module, Node
+from tfl2jax.ir import DTYPES, Graph, Module, Node, Tensor
 from tfl2jax.ops.random import GENERATING_OPS, initial_generator
 from tfl2jax.ops.recurrent import SEQUENCE_OPS
 from tfl2jax.ops.variables import State, generator_key, resource_key, variable_key
@@ -71,18 +71,28 @@ def initializers(module: Module) -> tuple[int, ...]:
 
 def blank_state(module: Module) -> State:
     """The whole file's state, before the initializers run."""
-    blank = {}
+    blank = {
+        generator_key(graph, node): initial_generator(graph, node)
+        for graph in module.graphs
+        for node in graph.nodes
+        if node.op in GENERATING_OPS
+    }
+    for key, tensor in holders(module):
+        is_offset = tensor.is_variable and tensor.type == "int8"
+        fill = np.max(Encoding.of(tensor).zero_point) if is_offset else 0
+        blank[key] = np.full(tensor.shape, fill, tensor.dtype)
+    return blank
+
+
+def holders(module: Module) -> Iterator[tuple[str, Tensor]]:
+    """Each variable tensor, and each tensor that is assigned to a resource, with its key."""
     for graph in module.graphs:
         handles = _handles(graph)
         for node in graph.nodes:
-            if node.op in GENERATING_OPS:
-                blank[generator_key(graph, node)] = initial_generator(graph, node)
             if node.op == "ASSIGN_VARIABLE" and len(operands := list(node.operands)) == 2:
                 value = graph.tensors[operands[1]]
                 if operands[0] in handles and value.type in DTYPES:
-                    blank[handles[operands[0]]] = np.zeros(value.shape, value.dtype)
+                    yield handles[operands[0]], value
         for index, tensor in enumerate(graph.tensors):
             if tensor.is_variable and tensor.type in DTYPES:
-                fill = np.max(Encoding.of(tensor).zero_point) if tensor.type == "int8" else 0
-                blank[variable_key(graph, index)] = np.full(tensor.shape, fill, tensor.dtype)
-    return blank
+                yield variable_key(graph, index), tensor

@@ -4,9 +4,7 @@ import math
 from collections import Counter
 
 from tfl2jax.ir import Graph
-
-_PRODUCTS = ("BATCH_MATMUL", "CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
-"""They read an int16 operand once for each of its bytes."""
+from tfl2jax.ops import find_rule
 
 
 def worth_storing(graph: Graph) -> set[int]:
@@ -19,7 +17,9 @@ def worth_storing(graph: Graph) -> set[int]:
     readings = Counter[int]()
     for node in graph.nodes:
         largest = max((sizes[index] for index in node.outputs), default=0)
+        rule = find_rule(graph, node)
+        multiplies_bytes = rule is not None and rule.facts.multiplies_bytes
         for index in set(node.operands):
-            by_bytes = node.op in _PRODUCTS and graph.tensors[index].type == "int16"
+            by_bytes = multiplies_bytes and graph.tensors[index].type == "int16"
             readings[index] += 1 + (by_bytes or largest >= 8 * sizes[index])
     return {index for index, count in readings.items() if count > 1}

@@ -20,6 +20,7 @@ from tfl2jax.ops import (
     recurrent,
     reductions,
 )
+from tfl2jax.ops.facts import ELEMENTWISE, PER_ROW, TABULATED
 from tfl2jax.ops.lstm import CELL, FORGET, INPUT, OUTPUT, Weights, clipped
 from tfl2jax.ops.schemes import as_factor, codes_of
 from tfl2jax.profiles.profile import Profile
@@ -51,9 +52,11 @@ MICRO.add("FULLY_CONNECTED", "qint8 qint16", lambda inputs, *_: not inputs[1].sp
 MICRO.add("MUL", "qint8 qint16", lambda inputs, out, _: inputs[0].type == out.type)
 MICRO.add("SOFTMAX", "qint8 qint16", lambda inputs, *_: inputs[0].type == "int8")
 MICRO.add("DEQUANTIZE", "q", lambda inputs, *_: inputs[0].quantization.axis is None)
-MICRO.overrides("ADD", "qint16", combine=operator.add)(binary.add_on_one_scale)
-MICRO.overrides("SUB", "qint16", combine=operator.sub)(binary.add_on_one_scale)
-MICRO.overrides("SOFTMAX", "qint16", tables_in=np.float32)(normalization.softmax_16_bit)
+MICRO.overrides("ADD", "qint16", combine=operator.add, facts=ELEMENTWISE)(binary.add_on_one_scale)
+MICRO.overrides("SUB", "qint16", combine=operator.sub, facts=ELEMENTWISE)(binary.add_on_one_scale)
+MICRO.overrides("SOFTMAX", "qint16", tables_in=np.float32, facts=PER_ROW)(
+    normalization.softmax_16_bit
+)
 
 # For the rest of these its kernels give wrong values.
 MICRO.add(
@@ -93,8 +96,8 @@ MICRO.add_for_floats("CAST", functools.partial(conversions.cast, nan_is_highest=
 MICRO.add_for_floats("ADD_N", keeps_infinities=True)
 
 
-@MICRO.overrides("LOGISTIC", "qint8", is_tanh=False)
-@MICRO.overrides("TANH", "qint8", is_tanh=True)
+@MICRO.overrides("LOGISTIC", "qint8", is_tanh=False, facts=TABULATED)
+@MICRO.overrides("TANH", "qint8", is_tanh=True, facts=TABULATED)
 def sigmoid_8_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
     """In fixed point, from Q4.27, where LiteRT has a table of floats."""
 

@@ -14,6 +14,7 @@ from tfl2jax.arrays import Array, extremes
 from tfl2jax.ir import Node, Tensor
 from tfl2jax.kernels import Kernels
 from tfl2jax.ops import binary, normalization, reductions
+from tfl2jax.ops.facts import ELEMENTWISE, PER_ROW, PER_SAMPLE, by_position
 from tfl2jax.profiles.profile import Condition, Profile
 from tfl2jax.profiles.reference import has_plain_weights
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
@@ -85,10 +86,13 @@ def _is_one_run(inputs: Sequence[Any], *_: object) -> bool:
     return bool(a == b or 1 in (math.prod(a), math.prod(b)))
 
 
-@OPTIMIZED.overrides("ADD", "q8", _is_one_run)
+@OPTIMIZED.overrides("ADD", "q8", _is_one_run, facts=by_position(16))
 def add(a: Quantized, b: Quantized, *, to: Output) -> Array:
     """Vector code brings each operand to the common scale with one rounding, or by truncating."""
-    common, rounds = 2 * max(a.scale, b.scale), a.codes.dtype == np.int8 and a.shape == b.shape
+    common = 2 * max(a.scale, b.scale)
+    # Only a free batch makes more than one run: one for each sample, against the same operand.
+    is_by_sample = a.shape != b.shape and a.shape[1:] == b.shape[1:] and math.prod(a.shape[1:]) != 1
+    rounds = a.codes.dtype == np.int8 and (a.shape == b.shape or is_by_sample)
 
     def term(x: Quantized) -> Array:
         mantissa, exponent = fixed_point.split_multiplier(x.scale / common)
@@ -98,9 +102,8 @@ def add(a: Quantized, b: Quantized, *, to: Output) -> Array:
         return fixed_point.multiply(shifted, mantissa)
 
     one_by_one = binary.add_on_one_scale(a, b, combine=operator.add, to=to)
-    return fixed_point.in_vectors(
-        16 if rounds else 8, to.codes(term(a) + term(b), common / 2**20), one_by_one
-    )
+    vectorized = to.codes(term(a) + term(b), common / 2**20)
+    return fixed_point.in_vectors(16 if rounds else 8, vectorized, one_by_one, int(is_by_sample))
 
 
 def _reads(*types: str) -> Condition:
@@ -110,7 +113,7 @@ def _reads(*types: str) -> Condition:
 OPTIMIZED.add("SOFTMAX", "qint16", _reads("int16"))
 
 
-@OPTIMIZED.overrides("SOFTMAX", "q", _reads("int8", "uint8"))
+@OPTIMIZED.overrides("SOFTMAX", "q", _reads("int8", "uint8"), facts=PER_ROW)
 def softmax(x: Quantized, *, beta: float, out: Encoding) -> Array:
     """In float32, whose rounding makes the order of the sum matter."""
     table = tables.in_c("expf")(
@@ -129,8 +132,8 @@ def _in_q3_12(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
     return fixed_point.exact_log2(Encoding.of(inputs[0]).scale) in (-12, -12 + (node.op == "TANH"))
 
 
-@OPTIMIZED.overrides("LOGISTIC", "qint16", _in_q3_12, is_tanh=False)
-@OPTIMIZED.overrides("TANH", "qint16", _in_q3_12, is_tanh=True)
+@OPTIMIZED.overrides("LOGISTIC", "qint16", _in_q3_12, is_tanh=False, facts=ELEMENTWISE)
+@OPTIMIZED.overrides("TANH", "qint16", _in_q3_12, is_tanh=True, facts=ELEMENTWISE)
 def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
     steps = fixed_point.shift_left(x.steps, int(fixed_point.exact_log2(x.scale) == -11), 32767)
     return to.codes_from_nominal(
@@ -147,7 +150,7 @@ def _pools_an_image(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
     return bool(node.options["keep_dims"] and len(x.shape) == 4 and is_spatial)
 
 
-@OPTIMIZED.overrides("MEAN", "q8", _pools_an_image)
+@OPTIMIZED.overrides("MEAN", "q8", _pools_an_image, facts=PER_SAMPLE)
 def mean(x: Quantized, _: Array, *, kernels: Kernels, out: Encoding) -> Array:
     """The bare codes' sum is rescaled, and the zero point's share is rounded by itself."""
     scale, out_scale = np.float32(x.scale), np.float32(out.scale)
@@ -163,7 +166,7 @@ OPTIMIZED.add("MEAN", "q8", lambda inputs, *_: inputs[1].is_constant)
 OPTIMIZED.add("RESIZE_BILINEAR", "qint8")
 
 
-@OPTIMIZED.overrides("QUANTIZE", "q8", _reads("int8", "uint8"))
+@OPTIMIZED.overrides("QUANTIZE", "q8", _reads("int8", "uint8"), facts=by_position(16))
 def requantize(x: Quantized, *, out: Encoding) -> Array:
     up, away = (way(x.steps, x.scale, out.scale) for way in (rounding.twice_up, rounding.twice))
     return out.codes(fixed_point.in_vectors(16, up, away))
@@ -173,6 +176,7 @@ def requantize(x: Quantized, *, out: Encoding) -> Array:
     "QUANTIZE",
     "q",
     lambda inputs, out, _: inputs[0].type == "float32" and Encoding.of(out).axis is None,
+    facts=by_position(8),
 )
 def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
     one_by_one = out.quantize(x := without_gradient(x), saturate=saturate)
@@ -190,7 +194,10 @@ OPTIMIZED.add(
 
 
 @OPTIMIZED.overrides(
-    "DEQUANTIZE", "q8 qint2 qint4 quint4", lambda inputs, *_: inputs[0].quantization.axis is None
+    "DEQUANTIZE",
+    "q8 qint2 qint4 quint4",
+    lambda inputs, *_: inputs[0].quantization.axis is None,
+    facts=by_position(8),
 )
 def dequantize(x: Quantized) -> Array:
     return x.real_by_vectors

@@ -8,6 +8,7 @@ from typing import Any
 
 from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.ops import Rule, find_rule
+from tfl2jax.ops.facts import MIXES_SAMPLES, Facts
 from tfl2jax.ops.registry import F
 from tfl2jax.ops.signatures import expanded, kind_of
 from tfl2jax.quant import Conventions
@@ -23,6 +24,8 @@ class Variant:
     conventions: Conventions
     function: Callable[..., Any] | None = None
     """Takes the same operands as the reference rule, whose place it takes."""
+    facts: Facts = MIXES_SAMPLES
+    """Those of `function`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,18 +49,24 @@ class Profile:
         schemes: str,
         when: Condition | None = None,
         function: Callable[..., Any] | None = None,
+        facts: Facts = MIXES_SAMPLES,
         **conventions: Any,
     ) -> None:
         """A scheme is "hybrid", or a kind as `scheme_of` gives it. The first fit counts."""
-        variant = Variant(expanded(schemes), when, Conventions(**conventions), function)
+        variant = Variant(expanded(schemes), when, Conventions(**conventions), function, facts)
         for op in ops.split():
             self.variants[op].append(variant)
 
     def overrides(
-        self, ops: str, schemes: str, when: Condition | None = None, **fixed: Any
+        self,
+        ops: str,
+        schemes: str,
+        when: Condition | None = None,
+        facts: Facts = MIXES_SAMPLES,
+        **fixed: Any,
     ) -> Callable[[F], F]:
         def register(function: F) -> F:
-            self.add(ops, schemes, when, functools.partial(function, **fixed))
+            self.add(ops, schemes, when, functools.partial(function, **fixed), facts)
             return function
 
         return register
@@ -97,6 +106,6 @@ def scheme_of(inputs: Sequence[Tensor | None], output: Tensor) -> str | None:
 
 @functools.cache
 def _varied(rule: Rule, variant: Variant) -> Rule:
-    return replace(
-        rule, function=variant.function or rule.function, conventions=variant.conventions
-    )
+    if variant.function:
+        rule = replace(rule, function=variant.function, facts=variant.facts)
+    return replace(rule, conventions=variant.conventions)

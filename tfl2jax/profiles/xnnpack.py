@@ -15,6 +15,7 @@ from tfl2jax.arrays import Array, namespace
 from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.kernels import Kernels
 from tfl2jax.ops import images, products, reductions
+from tfl2jax.ops.facts import ELEMENTWISE, PER_SAMPLE, PRODUCT, TABULATED
 from tfl2jax.ops.schemes import WeightedSum
 from tfl2jax.profiles.optimized import OPTIMIZED, covers_its_strides
 from tfl2jax.profiles.profile import Profile
@@ -131,7 +132,7 @@ def _is_pointwise(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
     return _takes_convolution(inputs, out, node) and is_dense and is_unstrided
 
 
-@XNNPACK.overrides("CONV_2D", "hybrid", _is_pointwise)
+@XNNPACK.overrides("CONV_2D", "hybrid", _is_pointwise, facts=PRODUCT)
 def convolve_pointwise(
     x: Array, w: Quantized, bias: Array | None, *, kernels: Kernels, to: Output
 ) -> Array:
@@ -156,8 +157,8 @@ def _takes_sum(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
     return _keeps_type(inputs, out, node) and all(2**-10 <= _ratio(x, out) < 2**8 for x in inputs)
 
 
-@XNNPACK.overrides("ADD", "q8", _takes_sum, combine=operator.add)
-@XNNPACK.overrides("SUB", "q8", _takes_sum, combine=operator.sub)
+@XNNPACK.overrides("ADD", "q8", _takes_sum, combine=operator.add, facts=ELEMENTWISE)
+@XNNPACK.overrides("SUB", "q8", _takes_sum, combine=operator.sub, facts=ELEMENTWISE)
 def add(
     a: Quantized, b: Quantized, *, combine: Callable[[Array, Array], Array], to: Output
 ) -> Array:
@@ -184,7 +185,7 @@ def _takes_rescaling(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
     )
 
 
-@XNNPACK.overrides("QUANTIZE", "q8", _takes_rescaling)
+@XNNPACK.overrides("QUANTIZE", "q8", _takes_rescaling, facts=ELEMENTWISE)
 def requantize(x: Quantized, *, out: Encoding) -> Array:
     """A multiplier of 15 bits, none of them finer than 2**-15, and one rounding with ties up."""
     ratio = _ratio(x, out)
@@ -193,7 +194,7 @@ def requantize(x: Quantized, *, out: Encoding) -> Array:
     return out.codes((x.steps * multiplier + (1 << (shift - 1))) >> shift)
 
 
-@XNNPACK.overrides("LEAKY_RELU", "q8", _takes_rescaling)
+@XNNPACK.overrides("LEAKY_RELU", "q8", _takes_rescaling, facts=ELEMENTWISE)
 def leaky_relu(x: Quantized, *, alpha: float, out: Encoding) -> Array:
     """By whole 256ths, with ties up."""
     above, below = (np.int32(np.rint(256 * (_ratio(x, out) * np.float32(n)))) for n in (1, alpha))
@@ -204,7 +205,7 @@ def _takes_floats(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
     return bool(inputs[0].type == "float32" and Encoding.of(out).axis is None)
 
 
-@XNNPACK.overrides("QUANTIZE", "q8", _takes_floats)
+@XNNPACK.overrides("QUANTIZE", "q8", _takes_floats, facts=ELEMENTWISE)
 def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
     if saturate:  # The edge that `float_io` adds is ours, and not the runtime's.
         return out.quantize(without_gradient(x), saturate=True)
@@ -224,11 +225,19 @@ def _from_real(scaled: Array, offset: Any, out: Encoding) -> Array:
 
 
 @XNNPACK.overrides(
-    "LOGISTIC", "q8", _keeps_type, function=lambda v: 1 / (1 + np.exp(-v.astype(float)))
+    "LOGISTIC",
+    "q8",
+    _keeps_type,
+    function=lambda v: 1 / (1 + np.exp(-v.astype(float))),
+    facts=TABULATED,
 )
-@XNNPACK.overrides("TANH", "q8", _keeps_type, function=tables.in_c("tanhf"))
+@XNNPACK.overrides("TANH", "q8", _keeps_type, function=tables.in_c("tanhf"), facts=TABULATED)
 @XNNPACK.overrides(
-    "ELU", "qint8", _keeps_type, function=lambda v: np.where(v < 0, tables.in_c("expm1f")(v), v)
+    "ELU",
+    "qint8",
+    _keeps_type,
+    function=lambda v: np.where(v < 0, tables.in_c("expm1f")(v), v),
+    facts=TABULATED,
 )
 def through_table(x: Quantized, *, function: tables.HostFunction, out: Encoding) -> Array:
     def entries(x: Quantized) -> Array:
@@ -244,8 +253,8 @@ def _takes_reduction(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
     return bool(_keeps_type(inputs, out, node) and is_listed and inputs[0].shape)
 
 
-@XNNPACK.overrides("SUM", "q8", _takes_reduction, is_mean=False)
-@XNNPACK.overrides("MEAN", "q8", _takes_reduction, is_mean=True)
+@XNNPACK.overrides("SUM", "q8", _takes_reduction, is_mean=False, facts=PER_SAMPLE)
+@XNNPACK.overrides("MEAN", "q8", _takes_reduction, is_mean=True, facts=PER_SAMPLE)
 def total(
     x: Quantized, axes: Array, *, keep_dims: bool, is_mean: bool, kernels: Kernels, out: Encoding
 ) -> Array:
@@ -261,7 +270,7 @@ def _takes_image(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
     return bool(inputs[1].is_constant and len(inputs[0].shape) == len(out.shape) == 4)
 
 
-@XNNPACK.overrides("RESIZE_BILINEAR", "q8", _takes_image)
+@XNNPACK.overrides("RESIZE_BILINEAR", "q8", _takes_image, facts=PER_SAMPLE)
 def resize(
     x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
 ) -> Array:

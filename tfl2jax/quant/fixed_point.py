@@ -3,6 +3,7 @@
 `Qi.f` is a number with i integer bits and f fraction bits.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -98,10 +99,14 @@ def exact_log2(scale: float) -> int | None:
     return round(power) if abs(power - round(power)) < 1e-3 else None
 
 
-def in_vectors(lanes: int, vectorized: Array, one_by_one: Array) -> Array:
-    """For a kernel whose vector code rounds otherwise than its code for the values left over."""
-    xp, size = namespace(vectorized, one_by_one), vectorized.size
+def in_vectors(lanes: int, vectorized: Array, one_by_one: Array, first_axis: int = 0) -> Array:
+    """For a kernel whose vector code rounds otherwise than its code for the values left over.
+
+    It starts anew for each entry of the axes before `first_axis`.
+    """
+    xp, run = namespace(vectorized, one_by_one), vectorized.shape[first_axis:]
+    size = math.prod(run)
     if isinstance(size, int) and size % lanes == 0:
         return vectorized
-    is_left_over = xp.arange(size, dtype=np.int32).reshape(vectorized.shape) >= size - size % lanes
+    is_left_over = xp.arange(size, dtype=np.int32).reshape(run) >= size - size % lanes
     return xp.where(is_left_over, one_by_one, vectorized)
