@@ -92,7 +92,7 @@ def test_a_free_batch_is_rounded_as_one_tensor(op, depth, oracle):
     file = by_position(op, depth)
     x = np.random.default_rng(0).integers(-128, 128, (203, depth), np.int8)
     (expected,) = oracle.run(file, [[x]], runtime="optimized")
-    assert_equal(tfl2jax.load(file, arithmetic="optimized")(x), expected)
+    assert_equal(tfl2jax.load(file, arithmetic="optimized")(x), tuple(expected))
 
 
 @pytest.mark.parametrize("op", ["MINIMUM", "FLOOR_MOD"])

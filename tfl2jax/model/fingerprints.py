@@ -42,4 +42,4 @@ def of_value(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return object()  # Equal to nothing else, so the program is not shared.
-    return type(value), value
+    return value.__class__, value

@@ -171,17 +171,22 @@ class Plan:
 
     @functools.cached_property
     def state_shapes(self) -> dict[str, list[Shape]]:
-        """The shapes that the file declares for each entry, or computes for it."""
-        shapes: dict[str, list[Shape]] = {key: [x.shape] for key, x in self.blank_state.items()}
+        """The shapes that each entry may have, the initial one first."""
+        with jax.enable_x64(True):
+            initial = jax.eval_shape(self.initial_state, self._abstract_leaves())
+        shapes: dict[str, list[Shape]] = {key: [x.shape] for key, x in initial.items()}
         computed = {self.graph.tensors[i].name: s for i, s in self.inferred_shapes.items()}
         has_free_batch = any(spec.shape[:1] == (None,) for spec in self.inputs)
         for key, tensor in state.holders(self.module):
-            shapes[key].append(declared := tensor.declared_shape)
-            if computed.get(tensor.name, declared) != declared:
-                shapes[key].append((None,) * len(computed[tensor.name]))
+            after = computed.get(tensor.name, tensor.declared_shape)
+            if after != shapes[key][0] or tensor.free_axes:  # It may change with every step.
+                shapes[key].append((None,) * len(after))
             if has_free_batch and tensor.is_variable:
-                shapes[key].append((None, *declared[1:]))
+                shapes[key].append((None, *after[1:]))
         return shapes
+
+    def _abstract_leaves(self) -> list[Any]:
+        return [jax.ShapeDtypeStruct(*leaf) for leaf in self.blueprint.params.values()]
 
     @functools.cached_property
     def caches(self) -> dict[Any, Any]:
@@ -242,7 +247,8 @@ class Plan:
         written = (index for node in graph.nodes for index in node.outputs)
         every = (*graph.inputs, *graph.outputs, *written)
         tensors = tensors or [i for i in every if graph.tensors[i].type != "resource"]
-        graph, known = replace(graph, outputs=tuple(tensors)), {}
+        graph = replace(graph, outputs=tuple(tensors))
+        known: dict[int, Array] = {}
 
         def trace(leaves: Sequence[Array], inputs: Sequence[Input]) -> dict[int, Array]:
             results = self.evaluate(leaves, PORTABLE, None, inputs, graph).results
@@ -250,9 +256,8 @@ class Plan:
             known.update((i, x) for i, x in values.items() if isinstance(x, np.ndarray))
             return values
 
-        leaves = [jax.ShapeDtypeStruct(*leaf) for leaf in self.blueprint.params.values()]
         with jax.enable_x64(True):
-            return dict(jax.eval_shape(trace, leaves, inputs)) | known
+            return dict(jax.eval_shape(trace, self._abstract_leaves(), inputs)) | known
 
     @functools.cached_property
     def inferred_shapes(self) -> dict[int, Shape]:

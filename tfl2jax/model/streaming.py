@@ -34,10 +34,12 @@ def _checked_entry(plan: Plan, key: str, value: Any) -> Array:
     if not is_plain:
         spec = TensorSpec(key, -1, blank.shape, blank.dtype, None, None, None, None, key)
         value = weights.unchanging(arguments.as_type(spec, value))
-    may_differ = value.shape == blank.shape or not plan.settings.strict_shapes
-    if not (may_differ or any(batching.fits(value.shape, s) for s in plan.state_shapes[key])):
+    if value.shape == blank.shape and value.ndim:
+        return value  # The usual case needs no trace.
+    shapes = plan.state_shapes[key]
+    if plan.settings.strict_shapes and not any(batching.fits(value.shape, s) for s in shapes):
         raise InputError(
-            f"The state {key!r} has the shape {list(blank.shape)}, but got {list(value.shape)}. "
+            f"The state {key!r} has the shape {list(shapes[0])}, but got {list(value.shape)}. "
             "For several streams at once, use jax.vmap."
         )
     return value

@@ -52,7 +52,7 @@ def folds_batch(graph: Graph, profile: Profile, of_one: Values, of_many: Values)
     """Whether a reshape to a constant takes the samples of a batch for parts of a single one."""
     for node in graph.nodes:
         rule = profile.rule_for(graph, node)
-        if not (rule and rule.facts.reshapes) or (x := node.inputs[0]) not in of_one:
+        if not (rule and rule.facts.reshapes) or (x := next(node.operands)) not in of_one:
             continue
         is_constant = all(graph.tensors[i].is_constant for i in rule.with_role(node, "static"))
         before, after = of_many[x].shape, of_many[node.outputs[0]].shape
