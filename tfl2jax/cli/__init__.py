@@ -1,13 +1,35 @@
 """The tfl2jax command. It exits with 1 on a mismatch, and with 2 on an error."""
 
 import argparse
+import contextlib
+import io
+import math
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tfl2jax import Error, __version__
+from jax.errors import JaxRuntimeError
+
+from tfl2jax import Error, InputError, __version__
 from tfl2jax.cli import commands
+from tfl2jax.cli.arrays import is_array_file
+
+_MOST_SECONDS = 24 * 60 * 60
+
+
+def _number(kind: type[float], lowest: float, highest: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not lowest <= (value := kind(text)) <= highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not from {lowest} to {highest}")
+        return value
+
+    return number
+
+
+def _output(text: str) -> Path:
+    return Path(os.path.expanduser(text))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,10 +53,8 @@ def _parser() -> argparse.ArgumentParser:
                 type=Path,
                 help="a .npy file for each input, one .npz file, or images",
             )
-            add(
-                "--mean", type=float, help="images become (pixels - mean) / std; by default, as the"
-            )
-            add("--std", type=float, help="model's metadata says, or else its whole input range")
+            add("--mean", type=float, help="images become (pixels - mean) / std")
+            add("--std", type=float, help="by default, each is as the model's metadata says")
         add("--backends", help="a preference list, such as GpuAcc,CpuAcc")
         add("--options", help="key=value,...")
         if function is not commands.inspect:
@@ -46,31 +66,44 @@ def _parser() -> argparse.ArgumentParser:
 
     command(commands.inspect)("--json", action="store_true")
     add = command(commands.run, takes_inputs=True)
-    add("-o", "--output", type=Path, help="a .npy or .npz file to write")
+    add("-o", "--output", type=_output, help="a .npy or .npz file to write")
     add("--labels", type=Path, help="a text file with a label on each line")
-    add("--top", type=int, default=5, help="how many labels to show")
+    add("--top", type=_number(int, 0), default=5, help="how many labels to show")
     add = command(commands.check, takes_inputs=True)
     add("--expected", nargs="+", type=Path, help="recorded outputs, in place of a runtime")
     add("--against", help="another arithmetic, in place of a runtime")
     command(commands.bench, takes_inputs=True)(
-        "--seconds", type=float, default=1.0, help="for each figure"
+        "--seconds", type=_number(float, 0, _MOST_SECONDS), default=1.0, help="for each figure"
     )
     add = command(commands.export)
-    add("-o", "--output", type=Path, required=True, help="for StableHLO text, end it in .mlir")
+    add("-o", "--output", type=_output, required=True, help="for StableHLO text, end it in .mlir")
     add("--platforms", nargs="+", default=["cpu", "cuda"], choices=["cpu", "cuda", "rocm", "tpu"])
     return parser
 
 
+def _refuse_unused_scaling(options: argparse.Namespace) -> None:
+    is_asked_for = any(vars(options).get(name) is not None for name in ("mean", "std"))
+    if is_asked_for and all(map(is_array_file, options.inputs)):
+        raise InputError("--mean and --std scale only images. An array is taken as it is.")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a label.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _refuse_unused_scaling(options)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-            return int(options.function(options) or 0)
-    except BrokenPipeError:  # As after `| head`.
+            status = int(options.function(options) or 0)
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:  # As after `| head`. Python would try to flush again as it exits.
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.close()
         return 141
-    except (Error, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (Error, OSError, MemoryError, JaxRuntimeError) as error:
+        print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -4,7 +4,7 @@ import json
 import time
 import timeit
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,18 @@ from numpy.typing import NDArray
 
 import tfl2jax
 from tfl2jax import InputError, Model, TensorSpec, markup, testing
-from tfl2jax.cli import data, exporting
+from tfl2jax.cli import arrays, exporting
+from tfl2jax.cli.inputs import Inputs, read_inputs
+from tfl2jax.cli.reading import read_labels
 from tfl2jax.model import files
+from tfl2jax.model.model import plan_of
 from tfl2jax.quant import Encoding
 from tfl2jax.testing import samples
 from tfl2jax.testing.parity import as_tuple
 
 _MOST_SHOWN_SAMPLES = 20
+_MOST_TIMED_BYTES = 2**27
+_FEWEST_TIMED_SAMPLES = 8
 
 
 def _load(options: Namespace) -> Model:
@@ -30,14 +35,31 @@ def _load(options: Namespace) -> Model:
     )
 
 
-def _inputs(model: Model, options: Namespace) -> tuple[data.Arrays, bool]:
-    return data.read_inputs(model, options.inputs, options.mean, options.std)
+def _inputs(model: Model, options: Namespace) -> Inputs:
+    return read_inputs(model, options.inputs, options.mean, options.std)
 
 
-def _results(model: Model, inputs: data.Arrays) -> Sequence[NDArray[Any]]:
-    if model._plan.is_streaming:
-        return as_tuple(model.scan(model.init_state(), *inputs)[0])
-    return as_tuple(model.predict(*inputs))
+def _results(model: Model, inputs: Inputs) -> Iterator[Sequence[NDArray[Any]]]:
+    """The outputs, in at least one part."""
+    if inputs.is_one_call:
+        one = [None if x is None else x[0, ...] for x in inputs.whole()]
+        yield as_tuple(model.step(model.init_state(), *one)[0])
+    elif plan_of(model).is_streaming:
+        state = model.init_state()
+        for batch in inputs.batches:
+            outputs, state = model.scan(state, *batch)
+            yield as_tuple(outputs)
+    elif inputs.titles:
+        yield from map(as_tuple, model.predict_iter(map(tuple, inputs.batches)))
+    else:
+        batch = inputs.whole()
+        parts = model.predict_iter(*batch) if _count(batch) else [model.predict(*batch)]
+        yield from map(as_tuple, parts)
+
+
+def _count(batch: arrays.Arrays) -> int:
+    """The number of samples. `predict` refuses inputs that do not agree on it."""
+    return max((len(np.atleast_1d(x)) for x in batch if x is not None), default=1)
 
 
 def _refuse_overwriting(output: Path, *sources: Path) -> None:
@@ -56,85 +78,101 @@ def run(options: Namespace) -> None:
     model, output = _load(options), options.output
     if output:
         _refuse_overwriting(output, options.model, *options.inputs)
-        if output.suffix.lower() not in (".npz", ".npy")[: 1 + (len(model.outputs) == 1)]:
-            raise InputError("The output must end in .npz, or for a single array in .npy.")
-    inputs, is_one_call = _inputs(model, options)
-    labels = options.labels and data.read_labels(options.labels)
-    if is_one_call:
-        one = [None if x is None else x[0, ...] for x in inputs]
-        results = as_tuple(model.step(model.init_state(), *one)[0])
-    else:
-        results = _results(model, inputs)
-    if output:
-        names = {place: name for name, place in model._plan.output_names.items()}
-        data.write_arrays(
-            output, [names.get(i, s.key) for i, s in enumerate(model.outputs)], results
-        )
-    titles = [] if data.holds_arrays(options.inputs) else list(map(str, options.inputs))
-    for spec, result in zip(model.outputs, results, strict=True):
-        print(f"{spec.key!r}: {result.dtype}{list(result.shape)}")
-        if (names_of_classes := labels or spec.labels) and result.shape[-1:] == (
-            len(names_of_classes),
-        ):
-            print(_top_labels(spec, result, names_of_classes, titles, options.top))
-        elif not output:
-            print(np.array2string(result, threshold=200))
+        _check_output(output, len(model.outputs))
+    inputs = _inputs(model, options)
+    labels = options.labels and read_labels(options.labels)
+    aliases = {place: name for name, place in plan_of(model).output_names.items()}
+    names = [aliases.get(place, spec.key) for place, spec in enumerate(model.outputs)]
+    with arrays.spooled(names, _results(model, inputs), output and output.parent) as results:
+        if output:
+            arrays.write_arrays(output, results)
+        for spec, result in zip(model.outputs, results, strict=True):
+            print(f"{spec.key!r}: {result.dtype}{list(result.shape)}")
+            classes = labels or spec.labels
+            if classes and result.shape[-1:] == (len(classes),):
+                print(_top_labels(spec, result.mapped(), classes, inputs.titles, options.top))
+            elif not output:
+                print(np.array2string(result.mapped(), threshold=200))
     if labels and all(result.shape[-1:] != (len(labels),) for result in results):
-        raise InputError(f"No output has a score for each of the {len(labels)} labels.")
+        raise InputError(
+            f"No output has a score for each of the {len(labels)} labels in "
+            f"{str(options.labels)!r}. It needs one line for each class, and no others."
+        )
+
+
+def _check_output(output: Path, count: int) -> None:
+    """Before the work is done, not after."""
+    if output.suffix.lower() not in ((".npz", ".npy") if count == 1 else (".npz",)):
+        raise InputError("The output must end in .npz, or for a single array in .npy.")
+    if not output.parent.is_dir():
+        raise InputError(f"There is no folder {str(output.parent)!r} to write to.")
 
 
 def _top_labels(
     spec: TensorSpec, result: NDArray[Any], labels: Sequence[str], titles: Sequence[str], count: int
 ) -> str:
     rows = result.reshape(-1, len(labels))
-    if spec.quantization and result.dtype.kind != "f":
-        rows = np.asarray(Encoding(spec.dtype, *spec.quantization).dequantize(rows))
     names = titles if len(titles) == len(rows) else range(min(len(rows), _MOST_SHOWN_SAMPLES))
-    table = [
-        (name, f"{scores[index]:.4f}", index, labels[index])
-        for name, scores in zip(names, rows.astype(float), strict=False)
-        for index in np.argsort(-scores, kind="stable")[: max(count, 0)].tolist()
-    ]
+    table: list[Sequence[object]] = [("sample", "score", "class", "label")]
+    for name, row in zip(names, rows, strict=False):
+        if spec.quantization and row.dtype.kind != "f":
+            row = Encoding(spec.dtype, *spec.quantization).dequantize(row)
+        scores = np.asarray(row, float)
+        best = np.argsort(-scores, kind="stable")[:count].tolist()
+        table += [(name, f"{scores[index]:.4f}", index, labels[index]) for index in best]
     rest = f"\nand {len(rows) - len(names)} more samples" * (len(rows) > len(names))
-    return markup.text_table([("sample", "score", "class", "label"), *table]) + rest
+    return markup.text_table(table) + rest
 
 
 def check(options: Namespace) -> bool:
     """Compare with the matching runtime, on seeded inputs unless some are given."""
-    model, expected = _load(options), None
-    if options.expected:
-        by_position, by_name = data.read_arrays(options.expected, model._plan.output_names)
-        expected = by_name or tuple(by_position)
-    inputs = _inputs(model, options)[0] if options.inputs else []
+    model = _load(options)
+    expected = options.expected and _expected(model, options.expected)
+    inputs = _inputs(model, options).whole() if options.inputs else []
     print(report := testing.compare(model, *inputs, expected=expected, against=options.against))
     return not report.ok
+
+
+def _expected(model: Model, paths: Sequence[Path]) -> Any:
+    by_position, by_name = arrays.read_arrays(paths, plan_of(model).output_names)
+    if by_position and by_name:
+        raise InputError("Give the expected outputs either all by name or all by position.")
+    return by_name or tuple(by_position)
 
 
 def bench(options: Namespace) -> None:
     """Time the first result, one call, and many samples."""
     start, model = time.perf_counter(), _load(options)
-    few = _inputs(model, options)[0] if options.inputs else samples.seeded(model.inputs, 8)
+    if options.inputs:
+        few = next(_inputs(model, options).batches)
+    else:
+        few = samples.seeded(model.inputs, _FEWEST_TIMED_SAMPLES)
+    if not _count(few):
+        raise InputError("The inputs hold no samples to time.")
     one, state = samples.first_call(model, few), model.init_state()
+    is_streaming = plan_of(model).is_streaming
 
-    def call() -> object:
+    def call() -> Sequence[NDArray[Any]]:
         return as_tuple(model.step(state, *one)[0] if model.stateful else model(*one))
+
+    def call_many() -> object:
+        return as_tuple(model.scan(state, *many)[0] if is_streaming else model.predict(*many))
 
     def seconds_for(function: Any) -> float:
         once = min(timeit.repeat(function, number=1, repeat=2))
         return timeit.timeit(function, number=(count := int(options.seconds / once) + 1)) / count
 
-    call()
+    results = call()
     first, each = time.perf_counter() - start, seconds_for(call)
-    count = (
-        int(min(options.seconds / each, 2**27 / (1 + sum(x.nbytes for x in one if x is not None))))
-        + 8
-    )
+    sample_bytes = sum(x.nbytes for x in (*one, *results) if x is not None)
+    affordable = min(options.seconds / each, _MOST_TIMED_BYTES / (1 + sample_bytes))
+    count = int(affordable) + _FEWEST_TIMED_SAMPLES
     many = [x if x is None else np.resize(x, (count, *x.shape[1:])) for x in few]
     print(f"{options.model.name!r} on {model.backend}")
     print(f"load and first result: {first:.2f} s\none call: {each * 1e6:,.1f} us")
     if many:
-        way = "scan" if model._plan.is_streaming else "predict"
-        print(f"{way}: {count / seconds_for(lambda: _results(model, many)):,.1f} samples/s")
+        way = "scan" if is_streaming else "predict"
+        print(f"{way}: {count / seconds_for(call_many):,.1f} samples/s")
 
 
 def export(options: Namespace) -> None:

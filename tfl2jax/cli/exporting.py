@@ -8,12 +8,12 @@ import jax.export
 
 from tfl2jax.arrays import Array
 from tfl2jax.model import batching
-from tfl2jax.model.model import Model
+from tfl2jax.model.model import Model, plan_of
 
 
 def exported(model: Model, platforms: Sequence[str]) -> jax.export.Exported:
     """It reads axis 0 as `predict` does, or for a streaming model as the steps of a new stream."""
-    plan, scope = model._plan, jax.export.SymbolicScope()
+    plan, scope = plan_of(model), jax.export.SymbolicScope()
     places = [place for place, is_optional in enumerate(plan.is_optional) if not is_optional]
 
     def like(place: int) -> jax.ShapeDtypeStruct:

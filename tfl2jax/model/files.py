@@ -4,8 +4,9 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from tfl2jax import formats
 from tfl2jax.errors import FormatError, InputError, UnsupportedError
@@ -44,7 +45,7 @@ def blaming(name: str) -> Iterator[None]:
         raise type(error)(f"Cannot load {name}: {error}") from None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) -> None:
     """Either the whole new file is there afterwards, or the old one still is."""
     target = path.expanduser().resolve()
     if not target.parent.is_dir():
@@ -52,7 +53,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(data)
+            data(file) if callable(data) else file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

@@ -1,0 +1,60 @@
+"""Turns the files that a command names into a model's inputs."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tfl2jax.cli import pictures
+from tfl2jax.cli.arrays import Arrays, is_array_file, read_arrays
+from tfl2jax.errors import InputError
+from tfl2jax.ir import Shape
+from tfl2jax.model import arguments, batching
+from tfl2jax.model.model import Model, plan_of
+
+
+class Inputs(NamedTuple):
+    batches: Iterator[Arrays]
+    """At least one. Each has samples along axis 0 for every input."""
+    is_one_call: bool = False
+    """Whether the files held just one call's inputs, without that axis."""
+    titles: Sequence[str] = ()
+    """The names of the samples, if they have any."""
+
+    def whole(self) -> Arrays:
+        first, *rest = self.batches
+        if any(batch[0].shape[1:] != first[0].shape[1:] for batch in rest):
+            raise InputError("The pictures differ in size. Name those of one size at a time.")
+        return list(map(np.concatenate, zip(first, *rest, strict=True))) if rest else first
+
+
+def read_inputs(
+    model: Model, paths: Sequence[Path], mean: float | None, std: float | None
+) -> Inputs:
+    if not (others := [path for path in paths if not is_array_file(path)]):
+        return _of_arrays(model, paths)
+    if len(model.inputs) != 1 or pictures.channel_axis(model.inputs[0]) is None:
+        raise InputError(
+            f"{str(others[0])!r} is no .npy or .npz file, and the model takes no image. Save an "
+            f"array with numpy.save for each of: {'; '.join(map(str, model.inputs)) or 'none'}."
+        )
+    if len(others) < len(paths):
+        raise InputError("The inputs are either arrays or pictures. Run the two apart.")
+    batches = pictures.PictureReader(model.inputs[0], mean, std).batches(paths)
+    return Inputs(([batch] for batch in batches), titles=list(map(str, paths)))
+
+
+def _of_arrays(model: Model, paths: Sequence[Path]) -> Inputs:
+    plan = plan_of(model)
+    arrays = arguments.bind(plan, *read_arrays(paths, plan.input_names))
+    is_one_call = all(
+        x is None or batching.fits(x.shape, _one_call(spec.shape))
+        for x, spec in zip(arrays, model.inputs, strict=True)
+    )
+    batch = [x[None] if is_one_call and x is not None else x for x in arrays]
+    return Inputs(iter([batch]), is_one_call)
+
+
+def _one_call(shape: Shape) -> Shape:
+    return (1, *shape[1:]) if shape[:1] == (None,) and len(shape) > 1 else shape
