@@ -115,13 +115,17 @@ def _top_labels(
     names = titles if len(titles) == len(rows) else range(min(len(rows), _MOST_SHOWN_SAMPLES))
     table: list[Sequence[object]] = [("sample", "score", "class", "label")]
     for name, row in zip(names, rows, strict=False):
-        if spec.quantization and row.dtype.kind != "f":
-            row = Encoding(spec.dtype, *spec.quantization).dequantize(row)
-        scores = np.asarray(row, float)
+        scores = _real(spec, row)
         best = np.argsort(-scores, kind="stable")[:count].tolist()
         table += [(name, f"{scores[index]:.4f}", index, labels[index]) for index in best]
     rest = f"\nand {len(rows) - len(names)} more samples" * (len(rows) > len(names))
     return markup.text_table(table) + rest
+
+
+def _real(spec: TensorSpec, values: NDArray[Any]) -> NDArray[Any]:
+    if spec.quantization and values.dtype.kind != "f":
+        return np.asarray(Encoding(spec.dtype, *spec.quantization).dequantize(values), float)
+    return values.astype(float)
 
 
 def check(options: Namespace) -> bool:

@@ -113,7 +113,7 @@ def _values_of_levels(
     levels = np.arange(256, dtype=np.uint8).repeat(channels).reshape(256, channels)
     if mean is None and std is None and not spec.normalization:
         if spec.dtype in (np.uint8, np.int8):
-            return (levels.astype(int) + np.iinfo(spec.dtype).min).astype(spec.dtype)
+            return np.asarray(levels.astype(int) + np.iinfo(spec.dtype).min, spec.dtype)
         means, stds = _spanning(spec)
     else:
         means, stds = spec.normalization or Normalization((0,), (1,))

@@ -28,7 +28,7 @@ def raising(builtin: type[Exception]) -> Iterator[None]:
         raise _instance(type(error), builtin, *error.__reduce__()[1]) from error.__cause__
 
 
-def _instance(own: type[Exception], builtin: type[Exception], *arguments: Any) -> Exception:
+def _instance(own: Any, builtin: Any, *arguments: Any) -> Exception:
     return _subclass(own, builtin)(*arguments)
 
 
