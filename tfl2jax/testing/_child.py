@@ -51,6 +51,12 @@ def _call_signature(interpreter: Any, signature: str, inputs: dict[str, Any]) ->
     return interpreter.get_signature_runner(signature)(**inputs)
 
 
+def litert_version() -> list[str]:
+    import ai_edge_litert
+
+    return [ai_edge_litert.__version__]
+
+
 def run_micro(model: bytes, calls: list[list[Any]], outputs: int, keep_state: bool) -> list[Any]:
     from tflite_micro.python.tflite_micro import runtime
 

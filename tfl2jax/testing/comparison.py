@@ -1,5 +1,7 @@
 """Compares a model with another runtime, another arithmetic, or recorded outputs."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfl2jax.errors import InputError
@@ -7,15 +9,16 @@ from tfl2jax.model import arguments
 from tfl2jax.model.datasets import Samples
 from tfl2jax.model.files import Source
 from tfl2jax.model.load import load
-from tfl2jax.model.model import Model
+from tfl2jax.model.model import Model, plan_of
 from tfl2jax.testing import samples
 from tfl2jax.testing.layers import Comparison
 from tfl2jax.testing.oracle import Oracle
 from tfl2jax.testing.recorded import with_recorded
 from tfl2jax.testing.report import Report
-from tfl2jax.testing.running import calls_in
+from tfl2jax.testing.running import Call, calls_in
 
 _CALLS_AT_A_TIME = 8
+_SEEDED_SAMPLES, _SEEDED_STEPS = 4, 20
 
 
 def compare(
@@ -42,23 +45,36 @@ def compare(
         if isinstance(model_or_source, Model)
         else load(model_or_source, **load_options)
     )
-    plan = model._plan
-    if expected is not None and not inputs:
+    if expected is not None and against is not None:
+        raise InputError("Pass either expected= or against=, since each names the other side.")
+    if not isinstance(against, str | Model | None):
+        raise InputError("against= takes the name of an arithmetic, or a loaded model.")
+    if expected is not None and model.inputs and not inputs:
         raise InputError("expected= needs the inputs for which those outputs were recorded.")
-    inputs = inputs or tuple(samples.seeded(model.inputs, 20 if plan.is_streaming else 4))
-    data = Samples(plan, arguments.bind(plan, inputs, {}))
+    if expected is not None:
+        return with_recorded(model, list(itertools.chain(*_calls(model, inputs))), expected)
+    if against is None and plan_of(model).blueprint.is_real:
+        against = "reference"
+    with Oracle() as oracle:
+        comparison = Comparison(model, oracle if against is None else against)
+        for calls in _calls(model, inputs):
+            comparison.add(calls)
+        return comparison.report()
+
+
+def _calls(model: Model, inputs: Sequence[Any]) -> Iterator[list[Call]]:
+    """A few at a time, because each has all its inner tensors kept. A stream comes whole."""
+    plan = plan_of(model)
+    count = _SEEDED_STEPS if plan.is_streaming else _SEEDED_SAMPLES
+    if not (inputs or model.inputs):
+        yield [[]] * (count if plan.is_streaming else 1)
+        return
+    data = Samples(plan, arguments.bind(plan, inputs or samples.seeded_for(model, count), {}))
     if not data.count:
         raise InputError("There are no samples to compare.")
-    if expected is not None:
-        return with_recorded(model, calls_in(data.read(0, data.count)), expected)
-    with Oracle() as oracle:
-        comparison = Comparison(
-            model, against or ("reference" if plan.blueprint.is_real else oracle)
-        )
-        size = data.count if plan.is_streaming else _CALLS_AT_A_TIME
-        for start in range(0, data.count, size):
-            comparison.add(calls_in(data.read(start, start + size)))
-    return comparison.report()
+    size = data.count if plan.is_streaming else _CALLS_AT_A_TIME
+    for start in range(0, data.count, size):
+        yield calls_in(data.read(start, start + size))
 
 
 def assert_parity(model_or_source: Model | Source, *inputs: Any, **options: Any) -> Report:

@@ -15,6 +15,9 @@ from tfl2jax.errors import Error
 
 Arrays = list[NDArray[Any]]
 
+MODELLED_VERSION = "2.5.1"
+"""The release of LiteRT whose kernels the arithmetics follow."""
+
 
 class OracleError(Error):
     """The other runtime is missing, refused the model, or aborted."""
@@ -67,6 +70,9 @@ class Oracle:
         names = {index: name for name, index in entry.outputs.items()}
         results = self._ask("run_litert", runtime, model, named, signature, keep_state)
         return [[result[names[index]] for index in graph.outputs] for result in results]
+
+    def litert_version(self) -> str:
+        return str(self._ask("litert_version")[0])
 
     def _ask(self, function: str, *arguments: Any) -> list[Any]:
         if self._child is None:

@@ -9,13 +9,18 @@ from numpy.typing import NDArray
 FLOAT_TOLERANCE = 1e-4
 """Of the expected output's peak magnitude."""
 
+LAST_BITS = 64 * float(np.finfo(np.float32).eps)
+"""Of the peak too: what another order of float32 sums may change."""
+
 
 def gap(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     """The largest difference. Equal infinities and two NaNs agree; other shapes never do."""
     if actual.shape != expected.shape:
         return np.inf
     differs = (actual != expected) & ~((actual != actual) & (expected != expected))
-    wide = np.complex128 if expected.dtype.kind == "c" else np.longdouble
+    # Only a long double tells all 64-bit integers apart, and it is slow.
+    real = np.longdouble if max(actual.itemsize, expected.itemsize) > 4 else np.float64
+    wide = np.complex128 if expected.dtype.kind == "c" else real
     distance = abs(actual[differs].astype(wide) - expected[differs].astype(wide))
     return float(np.where(np.isnan(distance), np.inf, distance).max(initial=0))
 
@@ -24,17 +29,25 @@ def peak(expected: NDArray[Any]) -> float:
     return float(abs(expected[np.isfinite(expected)]).max(initial=0))
 
 
+def relative_gap(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The gap as a share of the peak. Integers are either equal or infinitely far apart."""
+    if not (distance := gap(actual, expected)):
+        return 0
+    is_integer = expected.dtype.kind == "b" or "int" in expected.dtype.name
+    return np.inf if is_integer or not (largest := peak(expected)) else distance / largest
+
+
 def agrees(
     actual: NDArray[Any],
     expected: NDArray[Any],
     others: Callable[[], Iterable[NDArray[Any]]] = tuple,
 ) -> bool:
     """Integers must be equal. Floats may also be twice as far off as LiteRT's `others` are."""
-    distance = gap(actual, expected)
-    if expected.dtype.kind in "iub" or distance == 0:
-        return distance == 0
-    if distance <= FLOAT_TOLERANCE * peak(expected):
+    if relative_gap(actual, expected) <= FLOAT_TOLERANCE:
         return True
+    if expected.dtype.kind in "iub":
+        return False
+    distance = gap(actual, expected)
     return any(distance <= 2 * gap(other, expected) < np.inf for other in others())
 
 

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tfl2jax.ir import DTYPES, Graph, Module, Node
-from tfl2jax.model.model import Model
+from tfl2jax.ir import DTYPES, Graph, Module, Node, Tensor
+from tfl2jax.model.model import Model, plan_of
 
-_DECIDING_OPS = ("FLOOR", "CEIL", "ROUND", "FAKE_QUANT", "CUSTOM:TFLite_Detection_PostProcess")
 _ARGMAX_POOL = "CUSTOM:MaxPoolingWithArgmax2D"
+_DECIDING_OPS = (
+    *("FLOOR", "CEIL", "ROUND", "SIGN", "FLOOR_DIV", "FLOOR_MOD", "FAKE_QUANT"),
+    *("CUSTOM:TFLite_Detection_PostProcess", _ARGMAX_POOL, "CUSTOM:MaxUnpooling2D"),
+)
+"""Their results are floats, and yet jump. Unpooling shows where the pool's indices fell."""
 
 
 def observable(graph: Graph) -> dict[int, Node]:
@@ -64,18 +68,36 @@ def isolated(module: Module, entry: int, tensors: Sequence[int]) -> Module:
     return _with_graph(module, cut)
 
 
+def decides(module: Module, graph: Graph, node: Node) -> bool:
+    """Whether the node, or one that it runs, turns a float into a code, an index or a choice."""
+    inner = ((other, n) for other in module.reachable([node]) for n in other.nodes)
+    return any(_decides(*pair) for pair in ((graph, node), *inner))
+
+
+def _decides(graph: Graph, node: Node) -> bool:
+    inputs, outputs = graph.tensors_of(node)
+    if node.op in _DECIDING_OPS:
+        return any(map(_is_float, outputs))
+    if any(True for _ in node.subgraphs) or node.op in ("SHAPE", "RANK"):
+        return False
+    reads_floats = any(t and _is_float(t) and not t.is_constant for t in inputs)
+    has_codes = any(t and (t.is_quantized or t.block_quantization) for t in inputs)
+    is_hybrid = has_codes and "unpacks" not in node.options
+    return reads_floats and (is_hybrid or not all(map(_is_float, outputs)))
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return "float" in tensor.type or "complex" in tensor.type
+
+
 def kind_of(model: Model) -> str:
-    """One of "integer", "float", and "mixed" where a computed float decides something discrete."""
-    plan, has_floats, decides = model._plan, False, False
+    """One of "integer", "float", and "mixed" where floats meet codes, indices or choices."""
+    plan, has_floats, is_mixed = plan_of(model), False, False
     for graph in (plan.graph, *plan.module.reachable(plan.graph.nodes)):
         for node in graph.nodes:
-            inputs, outputs = graph.tensors_of(node)
-            reads = any(t and "float" in t.type and not t.is_constant for t in inputs)
-            writes = ["float" in t.type or "complex" in t.type for t in outputs]
-            has_floats |= any(writes) and node.op != "DEQUANTIZE"
-            has_codes = any(t and (t.is_quantized or t.block_quantization) for t in inputs)
-            is_hybrid = has_codes and "unpacks" not in node.options
-            is_discrete = not all(writes) and node.op not in ("SHAPE", "RANK", "WHILE")
-            decides |= reads and (is_hybrid or is_discrete)
-            decides |= node.op in (*_DECIDING_OPS, _ARGMAX_POOL)
-    return "integer" if not has_floats else "mixed" if decides else "float"
+            _, outputs = graph.tensors_of(node)
+            has_floats |= any(map(_is_float, outputs)) and node.op != "DEQUANTIZE"
+            # LiteRT's kernel sets are whole steps apart on codes, which is no allowance for floats.
+            computes_codes = any(t.is_quantized for t in outputs) and node.op != "DENSIFY"
+            is_mixed |= computes_codes or _decides(graph, node)
+    return "integer" if not has_floats else "mixed" if is_mixed else "float"

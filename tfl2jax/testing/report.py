@@ -59,12 +59,29 @@ class Row:
     snr_alone: float | None = None
 
 
+@dataclass(frozen=True)
+class NearTie:
+    """A miss that the parity rule excuses: where it began, and how far off an output ended."""
+
+    sample: int
+    tensor: str
+    op: str
+    node: int
+    output: str
+    error: float
+    snr: float
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     against: str
     samples: int
     failing_samples: tuple[int, ...]
     rows: tuple[Row, ...]
+    near_ties: tuple[NearTie, ...] = ()
+    """One for each sample that diverges without failing."""
+    failing_ways: tuple[str, ...] = ()
+    """The ways of calling that gave a failing sample."""
 
     @property
     def ok(self) -> bool:
@@ -84,16 +101,33 @@ class Report:
         return list(map(asdict, self.rows))
 
     def summary(self) -> str:
-        if self.ok:
+        if not self.ok:
+            return (
+                f"{len(self.failing_samples)} of {self.samples} samples differ from "
+                f"{self.against}, first sample {self.failing_samples[0]}, in "
+                f"{', '.join(self.failing_ways)}. {self._blame()}"
+            ).rstrip()
+        if not self.near_ties:
             return f"All {self.samples} samples agree with {self.against}."
-        text = (
-            f"{len(self.failing_samples)} of {self.samples} samples differ from {self.against}, "
-            f"first sample {self.failing_samples[0]}."
+        worst = min(self.near_ties, key=lambda tie: tie.snr)
+        return (
+            f"{len(self.near_ties)} of {self.samples} samples end apart from {self.against}. "
+            f"The worst, sample {worst.sample}, diverges after a near-tie at {_place(worst)}. "
+            f"Its final error is {worst.error:.3g} in {worst.output!r}, at {worst.snr:.1f} dB."
         )
-        if row := self.first_divergence:
-            where = f"node {row.node}, output {row.tensor!r}"
-            text += f" The first op to diverge is {printable(row.op)} ({where})."
-        return text
+
+    def _blame(self) -> str:
+        """Names an op only if it is off by itself."""
+        if not (row := self.first_divergence):
+            return ""
+        if row.ok_alone is False:
+            return f"The first op to diverge is {_place(row)}."
+        if row.ok_alone is None:
+            return (
+                f"The first recorded tensor that is off is {row.tensor!r}. To find the op, record "
+                "the tensors before it too."
+            )
+        return f"No op is off by itself. Run together, they are first off in {row.tensor!r}."
 
     def __repr__(self) -> str:
         rows = self.rows
@@ -114,6 +148,10 @@ class Report:
 
 
 _HEADINGS = ["node", "op", "error", "SNR dB", "error alone", "SNR alone", "saturated", "", "tensor"]
+
+
+def _place(at: Row | NearTie) -> str:
+    return f"{printable(at.op)} (node {at.node}, output {at.tensor!r})"
 
 
 def _cells(row: Row) -> list[str]:
