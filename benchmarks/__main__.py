@@ -1,14 +1,17 @@
-"""Checks parity, then times tfl2jax beside LiteRT: python -m benchmarks MODEL...
+"""Times tfl2jax beside LiteRT, and checks what it timed: python -m benchmarks MODEL...
 
 Every model is measured in a fresh process, with the contenders taking turns in one run.
+One whose timed calls miss the parity rule gets no figures, and makes the command fail.
 """
 
 import json
+import sys
 from pathlib import Path
 
 from absl import app, flags
 
 from benchmarks import report
+from benchmarks.checking import ParityError
 from benchmarks.measure import measure
 from benchmarks.timing import in_fresh_process
 
@@ -21,15 +24,21 @@ _ARITHMETIC = flags.DEFINE_string("arithmetic", "reference", "As for tfl2jax.loa
 def main(argv):
     store = _JSON.value and Path(_JSON.value)
     measured = json.loads(store.read_text()) if store and store.exists() else {}
+    wrong = []
     for path in map(Path, argv[1:]):
-        if path.stem not in measured:
+        if path.stem in measured:
+            continue
+        try:
             measured[path.stem] = in_fresh_process(measure, path, _SECONDS.value, _ARITHMETIC.value)
+        except ParityError as error:
+            wrong.append(path.stem)
+            print(f"{path.stem} FAILS PARITY: {error}", file=sys.stderr)
         if store:
             store.write_text(json.dumps(measured, indent=1))
     report.print_tables(measured)
     if _PLOT.value:
         report.plot(measured, _PLOT.value)
-    return not all(m["parity"] for m in measured.values() if m)
+    return f"FAILS PARITY: {', '.join(wrong)}" if wrong else 0
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from benchmarks.timing import race
+from tfl2jax.model.model import plan_of
 
 _SIZE = 1024
 
@@ -28,10 +29,10 @@ def ceilings():
 
 def operations(model):
     """The multiplications and additions in the first subgraph's layers, by the weights' type."""
-    graph, totals = model._plan.graph, Counter()
-    shapes = {
-        i: tensor.shape for i, tensor in enumerate(graph.tensors)
-    } | model._plan.inferred_shapes
+    graph, totals = plan_of(model).graph, Counter()
+    shapes = {i: tensor.shape for i, tensor in enumerate(graph.tensors)} | plan_of(
+        model
+    ).inferred_shapes
 
     def size(index):
         return math.prod(n or 1 for n in shapes[index])

@@ -12,16 +12,47 @@ from ai_edge_litert.interpreter import OpResolverType
 
 import tfl2jax
 from benchmarks import ceiling, litert
+from benchmarks.checking import PERIOD, Timed, check_first, repeated
 from benchmarks.timing import peak_bytes, race
 from tfl2jax import testing
 from tfl2jax.model.batching import leads_with_batch
-from tfl2jax.testing import probes, samples
+from tfl2jax.model.model import plan_of
+from tfl2jax.testing import probes, running, samples
 from tfl2jax.testing.oracle import Oracle
 from tfl2jax.testing.parity import as_tuple
 
 MOST_BYTES = 2**28
 VMAP_BATCH = 32
 STEPS, STREAMS = 1000, 64
+
+
+def _under_vmap(model, calls):
+    stacks = repeated(running.stacked(calls), VMAP_BATCH)
+    return running.unstacked(jax.jit(jax.vmap(model))(*stacks))[: len(calls)]
+
+
+def _scan_streams(model):
+    return jax.jit(jax.vmap(lambda *inputs: model.scan(model.init_state(), *inputs)[0]))
+
+
+def _as_streams(steps):
+    return [np.broadcast_to(x, (STREAMS, *x.shape)).copy() for x in steps]
+
+
+def _first_stream(model, calls):
+    outputs = as_tuple(_scan_streams(model)(*_as_streams(running.stacked(calls))))
+    return running.unstacked(tuple(x[0] for x in outputs))
+
+
+WAYS = {
+    "predict": running.PREDICT,
+    "call": running.ONE_BY_ONE,
+    "batch": running.BATCH,
+    "vmap": running.Way("jit(vmap(model))", _under_vmap),
+    "scan": running.SCAN,
+    "streams": running.Way("jit(vmap(scan))", _first_stream),
+}
+"""Our contenders. After a miss, the check runs the same way again with probes."""
 
 
 def measure(path, seconds, arithmetic):
@@ -31,16 +62,16 @@ def measure(path, seconds, arithmetic):
     try:
         model = tfl2jax.load(path, arithmetic=arithmetic)
         few = samples.seeded(model.inputs, 2)
-        as_tuple(model.step(model.init_state(), *(x[0] for x in few))[0])
+        first = as_tuple(model.step(model.init_state(), *(x[0] for x in few))[0])
         measured = {"first_result": time.perf_counter() - start, "peak": peak_bytes() - before}
-        measured["parity"] = testing.compare(model).ok
+        check_first(model, few, first)
     except (tfl2jax.UnsupportedError, testing.OracleError):
         return None
     try:
         litert.Looped(path, few)
     except (RuntimeError, ValueError):
         return None
-    if model._plan.is_streaming:
+    if plan_of(model).is_streaming:
         return measured | streaming(path, model)
     measured |= throughput(path, model, few, seconds)
     counts = {"operations": ceiling.operations(model), "ceilings": ceiling.ceilings()}
@@ -53,7 +84,8 @@ def throughput(path, model, few, seconds):
     batch = 8 if each > 2e-4 else 64
     count = min(seconds / each, MOST_BYTES / sum(x[0].nbytes for x in few))
     count = max(int(count) // (batch * cores), 1) * batch * cores
-    arrays = samples.seeded(model.inputs, count, seed=1)
+    distinct = samples.seeded(model.inputs, PERIOD, seed=1)
+    arrays = repeated(distinct, count)
     tuned = litert.tuned_candidates(path, arrays, cores, batch)
     under_vmap = jax.jit(jax.vmap(model))
 
@@ -61,14 +93,13 @@ def throughput(path, model, few, seconds):
         return functools.partial(run, [x[:count] for x in arrays]), count
 
     def one_by_one(arrays):
-        for inputs in zip(*arrays, strict=True):
-            as_tuple(model(*inputs))
+        return [as_tuple(model(*inputs)) for inputs in zip(*arrays, strict=True)]
 
-    stacks = [np.resize(x, (VMAP_BATCH, *x.shape[1:])) for x in arrays]
+    stacks = repeated(distinct, VMAP_BATCH)
     calls = max(count // 4 // VMAP_BATCH, 1)
     contenders = {
         "predict": on_first(lambda arrays: model.predict(*arrays, progress=False), count),
-        "call": on_first(one_by_one, max(count // 4, 2)),
+        "call": on_first(one_by_one, max(count // 4, PERIOD)),
         "vmap": (lambda: [as_tuple(under_vmap(*stacks)) for _ in range(calls)], calls * VMAP_BATCH),
         "stock": on_first(stock, count),
         **{name: on_first(candidate, count) for name, candidate in tuned.items()},
@@ -80,19 +111,33 @@ def throughput(path, model, few, seconds):
         oracle.run(path.read_bytes(), [[x[0, ...] for x in arrays]])
         reference = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF)
         contenders["reference"] = on_first(reference, max(count // 128, 1))
-    best = race(contenders)
+    timed = Timed(model, distinct)
+
+    def keep(name, result):
+        if name == "call":
+            timed.keep(WAYS[name], tuple(running.stacked(result)))
+        elif name in WAYS:
+            for outputs in result if name == "vmap" else [result]:
+                timed.keep(WAYS[name], outputs)
+
+    best = race(contenders, keep)
+    near_ties = timed.check().near_ties
     winner = min([*tuned, "stock"], key=best.get)
-    return best | {"tuned": best[winner], "tuned_set_up": winner}
+    return best | {"tuned": best[winner], "tuned_set_up": winner, "near_ties": len(near_ties)}
 
 
 def streaming(path, model):
     steps, state = samples.seeded(model.inputs, STEPS), model.init_state()
-    streams = [np.broadcast_to(x, (STREAMS, *x.shape)).copy() for x in steps]
-    many = jax.jit(jax.vmap(lambda *inputs: model.scan(state, *inputs)[0]))
-    return race(
-        {
-            "scan": (lambda: as_tuple(model.scan(state, *steps)[0]), STEPS),
-            "streams": (lambda: as_tuple(many(*streams)), STEPS * STREAMS),
-            "stock": (functools.partial(litert.Looped(path, steps), steps), STEPS),
-        }
-    )
+    streams, many, timed = _as_streams(steps), _scan_streams(model), Timed(model, steps)
+
+    def keep(name, result):
+        if name in WAYS:
+            for outputs in zip(*result, strict=True) if name == "streams" else [result]:
+                timed.keep(WAYS[name], outputs)
+
+    contenders = {
+        "scan": (lambda: as_tuple(model.scan(state, *steps)[0]), STEPS),
+        "streams": (lambda: as_tuple(many(*streams)), STEPS * STREAMS),
+        "stock": (functools.partial(litert.Looped(path, steps), steps), STEPS),
+    }
+    return race(contenders, keep) | {"near_ties": len(timed.check().near_ties)}

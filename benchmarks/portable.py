@@ -4,43 +4,54 @@ python -m benchmarks.portable record ANSWERS MODEL...     where LiteRT is instal
 python -m benchmarks.portable check ANSWERS MODEL...      on JAX's default device
 """
 
+import itertools
 import sys
 from pathlib import Path
 
 import numpy as np
 
 import tfl2jax
+from benchmarks.checking import PERIOD, repeated
 from benchmarks.timing import race, row
-from tfl2jax import testing
-from tfl2jax.testing import samples
+from tfl2jax.model.model import plan_of
+from tfl2jax.testing import parity, probes, running, samples
 from tfl2jax.testing.oracle import Oracle
 
-RECORDED = 4
+STEPS = 1000
 DATA_BYTES = 2**28
 
 
 def record(path, answers):
-    inputs = samples.seeded((model := tfl2jax.load(path)).inputs, RECORDED)
-    calls = [[x[index, ...] for x in inputs] for index in range(RECORDED)]
+    model = tfl2jax.load(path)
+    inputs = samples.seeded(model.inputs, STEPS if plan_of(model).is_streaming else PERIOD)
+    calls = running.calls_in(inputs)
     with Oracle() as oracle:
-        results = oracle.run(path.read_bytes(), calls, keep_state=model._plan.is_streaming)
+        results = oracle.run(path.read_bytes(), calls, keep_state=plan_of(model).is_streaming)
     np.savez_compressed(answers, *inputs, *map(np.stack, zip(*results, strict=True)))
 
 
 def check(path, answers):
-    """Whether the outputs agree, and the samples a second, transfers included."""
+    """Whether every timed output agrees, and the samples a second, transfers included."""
     model, arrays = tfl2jax.load(path), list(np.load(answers).values())
-    inputs, expected = arrays[: len(model.inputs)], tuple(arrays[len(model.inputs) :])
-    agrees = testing.compare(model, *inputs, expected=expected).ok
+    inputs, expected = arrays[: len(model.inputs)], arrays[len(model.inputs) :]
+    is_streaming, is_exact = plan_of(model).is_streaming, probes.kind_of(model) == "integer"
     count = min(DATA_BYTES // sum(x[0].nbytes for x in inputs) + 1, 4096)
-    many = [np.resize(x, (count, *x.shape[1:])) for x in inputs]
+    count = len(inputs[0]) if is_streaming else count
+    many, gaps = repeated(inputs, count), []
 
     def run():
-        if model._plan.is_streaming:
-            return testing.parity.as_tuple(model.scan(model.init_state(), *many)[0])
-        return model.predict(*many, progress=False)
+        if is_streaming:
+            return parity.as_tuple(model.scan(model.init_state(), *many)[0])
+        return parity.as_tuple(model.predict(*many, progress=False))
 
-    row(path.stem, model.backend, "ok" if agrees else "FAILS", 1 / race({"": (run, count)})[""])
+    def keep(_, outputs):
+        for ours, theirs in zip(outputs, expected, strict=True):
+            for x, wanted in zip(ours, itertools.cycle(theirs)):
+                gaps.append(parity.relative_gap(np.reshape(x, wanted.shape), np.asarray(wanted)))
+
+    seconds = race({"": (run, count)}, keep)[""]
+    agrees = max(gaps) <= (0 if is_exact else parity.FLOAT_TOLERANCE)
+    row(path.stem, model.backend, *(("ok", 1 / seconds) if agrees else ("FAILS", None)))
     return agrees
 
 
@@ -52,7 +63,7 @@ def main(command, folder, *models):
             record(*pair)
         return 0
     row("Model", "Backend", "Parity", "Samples a second", is_heading=True)
-    return sum(not check(*pair) for pair in pairs)
+    return min(sum(not check(*pair) for pair in pairs), 1)
 
 
 if __name__ == "__main__":

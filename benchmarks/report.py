@@ -70,7 +70,7 @@ def print_tables(measured):
         print()
         row("Model", *columns, is_heading=True)
         for name in table[0]:
-            title = name + " (FAILS PARITY)" * (not measured[name]["parity"])
+            title = name + " (after a near-tie)" * bool(measured[name]["near_ties"])
             row(title, *(column.get(name) for column in table))
     print("\nNot run by both:", ", ".join(name for name, m in measured.items() if not m) or "none")
     for kind, speed in ceilings.items():

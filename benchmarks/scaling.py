@@ -12,9 +12,10 @@ import jax
 import numpy as np
 
 import tfl2jax
+from benchmarks.checking import Timed, check_first
 from benchmarks.timing import in_fresh_process, peak_bytes, race, row
 from tests.building import Net, dense_net, file_of
-from tfl2jax.testing import samples
+from tfl2jax.testing import running, samples
 
 CALLS = 5000
 
@@ -27,7 +28,14 @@ def overhead():
         return lambda: [function(x).block_until_ready() for _ in range(CALLS)], CALLS
 
     model, bare = tfl2jax.load(file_of(dense_net(w, b))), jax.jit(lambda x: x @ w + b)
-    times = race({"model": repeated(model), "bare": repeated(bare)})
+    timed = Timed(model, [x[None]])
+
+    def keep(name, results):
+        if name == "model":
+            timed.keep(running.ONE_BY_ONE, np.stack(results))
+
+    times = race({"model": repeated(model), "bare": repeated(bare)}, keep)
+    timed.check()
     return times["model"] - times["bare"]
 
 
@@ -86,11 +94,13 @@ def first_result(path, options=None):
     before, start = peak_bytes(), time.perf_counter()
     model = tfl2jax.load(path, options=options)
     inputs = samples.seeded(model.inputs, 2)
-    jax.block_until_ready(model(*(x[0] for x in inputs)))
+    outputs = jax.block_until_ready(model(*(x[0] for x in inputs)))
     seconds = time.perf_counter() - start
     if not options:
         model.predict(*inputs, progress=False)
-    return seconds, peak_bytes() - before
+    peak = peak_bytes() - before
+    check_first(model, inputs, outputs)
+    return seconds, peak
 
 
 def main(paths, folder):

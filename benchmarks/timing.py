@@ -10,14 +10,20 @@ from pathlib import Path
 ROUNDS = 5
 
 
-def race(contenders):
-    """Each one's best seconds a sample, from `{name: (function, how many samples it runs)}`."""
+def race(contenders, keep=None):
+    """Each one's best seconds a sample, from `{name: (function, how many samples it runs)}`.
+
+    `keep(name, result)` gets what each timed run returned, after the clock has stopped.
+    """
     best = dict.fromkeys(contenders, math.inf)
     for _ in range(ROUNDS):
         for name, (run, count) in contenders.items():
             start = time.perf_counter()
-            run()
+            result = run()
             best[name] = min(best[name], (time.perf_counter() - start) / count)
+            if keep:
+                keep(name, result)
+            del result
     return best
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from tfl2jax.testing import probes, ties
 from tfl2jax.testing.probed import Probed, Trace
 from tfl2jax.testing.running import ONE_BY_ONE, Arrays, Call, Way
 from tfl2jax.testing.sides import OtherModel, Runtime
+
+_CONTROL_FLOW = "WHILE", "IF", "STABLEHLO_COMPOSITE"
 
 
 class Verdict(NamedTuple):
@@ -54,21 +57,26 @@ class Judge:
     @functools.cached_property
     def off_alone(self) -> list[set[int]]:
         """For each call, the tensors whose op is off by itself."""
-        return list(map(self._off_alone, self.calls, self.alone, self.theirs))
+        off = list(map(self._off_alone, self.calls, self.alone, self.theirs))
+        if isinstance(self.other, Runtime) and not self.model.stateful:
+            for node in self.probed.deciders:
+                samples = [n for n, tensors in enumerate(off) if tensors & {*node.outputs}]
+                if samples and node.op in _CONTROL_FLOW:
+                    for sample in _Inside(self, self.other, node).with_ties(samples):
+                        off[sample].difference_update(node.outputs)
+        return off
 
     def _off_alone(self, call: Call, alone: Trace, theirs: Trace) -> set[int]:
         probed, other = self.probed, self.other
         off = {i for i in probed.inner if not probed.agrees(i, alone[i], theirs[i])}
-        if not off or probed.kind == "integer" or not isinstance(other, Runtime):
+        if not isinstance(other, Runtime) or probed.kind == "integer":
             return off
-        others = list(other.others_alone(call, theirs))
-        for index in list(off):
-            allowance = [trace[index] for trace in others if index in trace]
-            if probed.agrees(index, alone[index], theirs[index], allowance.copy):
-                off.remove(index)
-        for node in {probed.writers[index] for index in off}:
-            if _has_tie_inside(probed, other, node, call, alone):
-                off.difference_update(node.outputs)
+        if plain := set(filter(other.has_allowance, off)):
+            others = list(other.others_alone(call, theirs))
+            for index in plain:
+                allowance = [trace[index] for trace in others]
+                if probed.agrees(index, alone[index], theirs[index], allowance.copy):
+                    off.remove(index)
         return off
 
     @functools.cached_property
@@ -145,63 +153,62 @@ class Judge:
         return all(map(self.probed.agrees, self.probed.outputs, outputs, chained))
 
 
-def _has_tie_inside(probed: Probed, other: Runtime, node: Node, call: Call, alone: Trace) -> bool:
-    """The same rule, for a node whose subgraph holds the near-tie. `alone` has its results."""
-    is_control_flow = node.op in ("WHILE", "IF", "STABLEHLO_COMPOSITE")
-    if not is_control_flow or node not in probed.deciders or probed.model.stateful:
-        return False
+class _Inside:
+    """The same rule for a node that is off by itself, because its subgraph may hold the tie."""
 
-    def ask(index: int, operands: Arrays) -> Arrays:
-        return other.call(probes.entered_at(probed.module, index), operands)
+    def __init__(self, outer: Judge, runtime: Runtime, node: Node):
+        self.outer, self.runtime, self.node = outer, runtime, node
 
-    (operands,) = other.tensors(list(node.operands), [call])
-    index, calls = _inner_calls(node, operands, ask)
-    if not calls:
-        return False
-    model = probed.variant(probes.entered_at(probed.module, index), probed.arithmetic, 0)
-    body = Probed(model)
-    judge = Judge(model, body, Runtime(body, other.oracle, other.kernels), calls)
-    if any(judge.off_alone):
-        return False
-    theirs = [
-        dict(zip(body.graph.inputs, inputs, strict=True)) | trace
-        for inputs, trace in zip(calls, judge.theirs, strict=True)
-    ]
-    for shown in body.choices_of_probes():
-        traces = list(_iterated(judge, shown, calls[0]))
-        if len(traces) < len(calls):
-            continue
-        results = zip(node.outputs, body.outputs, strict=True)
-        if all(probed.agrees(i, alone[i], traces[-1][j]) for i, j in results if i in alone):
-            return any(ties.near_ties(body, zip(traces, theirs, judge.alone, strict=True)))
-    return False
+    def with_ties(self, samples: Sequence[int]) -> Iterator[int]:
+        node, outer = self.node, self.outer
+        operands = self.runtime.tensors(list(node.operands), [outer.calls[n] for n in samples])
+        starts: dict[int, dict[int, Arrays]] = defaultdict(dict)
+        for sample, arrays in zip(samples, operands, strict=True):
+            if node.op == "IF":
+                starts[[*node.subgraphs][not arrays[0].all()]][sample] = arrays[1:]
+            elif node.op != "WHILE" or self._goes_on(arrays):
+                starts[[*node.subgraphs][-1]][sample] = arrays
+        for index, pending in starts.items():
+            module = probes.entered_at(outer.probed.module, index)
+            body = Probed(outer.probed.variant(module, outer.probed.arithmetic, 0))
+            for shown in reversed(body.choices_of_probes()):
+                for sample, results in self._after_ties(body, shown, dict(pending)):
+                    own = outer.alone[sample]
+                    pairs = zip(node.outputs, results, strict=True)
+                    if all(outer.probed.agrees(i, own[i], x) for i, x in pairs if i in own):
+                        del pending[sample]
+                        yield sample
 
+    def _after_ties(
+        self, body: Probed, shown: Sequence[int], theirs: dict[int, Arrays]
+    ) -> Iterator[tuple[int, Arrays]]:
+        """The results of our ops in a chain, for samples where all agree and one meets a tie.
 
-def _iterated(judge: Judge, shown: Sequence[int], operands: Arrays) -> Iterator[Trace]:
-    """A subgraph through our own ops, as often as they ran it, each time on its last results."""
-    body = judge.probed
-    for guess, expected in zip(judge.alone, judge.expected, strict=True):
-        seen = body.traces(ONE_BY_ONE, [operands], shown)
-        trace = next(body.chained([operands], seen, [guess]), None)
-        if trace is None:
-            return
-        constants = dict(zip(body.outputs, expected, strict=True))
-        trace = constants | dict(zip(body.graph.inputs, operands, strict=True)) | trace
-        yield trace
-        operands = [trace[index] for index in body.outputs]
+        The samples go round by round, since each round may need a program of its own.
+        """
+        runtime = Runtime(body, self.runtime.oracle, self.runtime.kernels)
+        ours, tied = dict(theirs), set()
+        while theirs:
+            judge = Judge(body.model, body, runtime, list(theirs.values()))
+            for place, sample in enumerate(list(theirs)):
+                given = dict(zip(body.graph.inputs, theirs.pop(sample), strict=True))
+                seen = body.traces(ONE_BY_ONE, [ours[sample]], shown)
+                trace = next(body.chained([ours[sample]], seen, [judge.alone[place]]), None)
+                if trace is None or judge.off_alone[place]:
+                    continue
+                trace |= dict(zip(body.graph.inputs, ours[sample], strict=True))
+                step = trace, given | judge.theirs[place], judge.alone[place]
+                if any(ties.near_ties(body, [step])):
+                    tied.add(sample)
+                outputs = zip(body.outputs, judge.expected[place], strict=True)
+                ours[sample] = [trace.get(index, constant) for index, constant in outputs]
+                if self._goes_on(judge.expected[place]):
+                    theirs[sample] = judge.expected[place]
+                elif sample in tied:
+                    yield sample, ours[sample]
 
-
-def _inner_calls(
-    node: Node, operands: Arrays, ask: Callable[[int, Arrays], Arrays]
-) -> tuple[int, list[Arrays]]:
-    """The subgraph that a node runs, and its inputs each time."""
-    subgraphs = list(node.subgraphs)
-    if node.op == "IF":
-        return subgraphs[not operands[0].all()], [operands[1:]]
-    if node.op != "WHILE":
-        return subgraphs[0], [operands]
-    (condition, body), calls = subgraphs, []
-    while ask(condition, operands)[0].all():
-        calls.append(operands)
-        operands = ask(body, operands)
-    return body, calls
+    def _goes_on(self, operands: Arrays) -> bool:
+        if self.node.op != "WHILE":
+            return False
+        condition = probes.entered_at(self.outer.probed.module, next(self.node.subgraphs))
+        return bool(self.runtime.call(condition, operands)[0].all())

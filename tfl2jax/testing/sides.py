@@ -72,7 +72,7 @@ class Runtime:
                 yield self.tensors(self.probed.outputs, calls, kernels)
 
     def others_alone(self, call: Call, fed: Trace) -> Iterator[Trace]:
-        """Each float op by itself in the other kernel sets, whose gap is its allowance."""
+        """Each op by itself in the other kernel sets, whose gap is a float op's allowance."""
         probed = self.probed
         if probed.entry or probed.model.stateful:
             return
@@ -80,10 +80,9 @@ class Runtime:
         inputs = [*in_forms_of(probed.model, call), *(fed[index] for index in probed.inner)]
         for kernels in self._others:
             with contextlib.suppress(OracleError):
-                results = zip(probed.inner, self.call(module, inputs, kernels), strict=True)
-                yield {index: x for index, x in results if self._is_plain(index)}
+                yield dict(zip(probed.inner, self.call(module, inputs, kernels), strict=True))
 
-    def _is_plain(self, index: int) -> bool:
+    def has_allowance(self, index: int) -> bool:
         """Codes round otherwise in each set, which is no allowance for a float's last bits."""
         node = self.probed.writers[index]
         has_codes = any(t and t.is_quantized for t in self.probed.graph.tensors_of(node)[0])
