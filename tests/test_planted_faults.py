@@ -9,10 +9,11 @@ import functools
 import numpy as np
 import pytest
 from building import Net, file_of
+from checking import ROOT
 from flatbuffers import flexbuffers
 
 import tfl2jax
-from tfl2jax.testing import assert_parity, compare, comparison
+from tfl2jax.testing import assert_parity, compare, comparison, running
 from tfl2jax.testing.oracle import Oracle
 
 SIZE, LAST_BIT = 8, 5e-7
@@ -87,7 +88,9 @@ def detection():
     options = {
         **dict.fromkeys(["y_scale", "x_scale", "h_scale", "w_scale"], 1.0),
         **dict.fromkeys(["num_classes", "max_classes_per_detection"], 1),
-        **{"max_detections": 2, "nms_score_threshold": 0.1, "nms_iou_threshold": 0.5},
+        "max_detections": 2,
+        "nms_score_threshold": 0.1,
+        "nms_iou_threshold": 0.5,
     }
     op, stored = "CUSTOM:TFLite_Detection_PostProcess", bytes(flexbuffers.Dumps(options))
     net.node(op, [offsets, scores, anchors], results, custom_options=stored)
@@ -283,3 +286,19 @@ def test_a_tie_excuses_only_the_outputs_that_depend_on_it(their_constants):
     report = compare(file_of(net), samples(4.5 / 8, 0.5))
     assert all(row.ok_alone for row in report.rows)
     assert_every_sample_fails(report)
+
+
+@pytest.mark.parametrize("place", [0, 500, 1000])
+def test_the_benchmark_sees_one_wrong_code_among_the_timed_results(place, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import checking
+
+    model, inputs = loaded(integer)
+    outputs = np.array(model.predict(*checking.repeated([inputs], 1001), progress=False))
+    timed = checking.Timed(model, [inputs[:, None]])
+    timed.keep(running.PREDICT, outputs)
+    assert timed.check().ok
+    outputs[place, 0] ^= 1
+    timed.keep(running.PREDICT, outputs)
+    with pytest.raises(checking.ParityError, match="in predict"):
+        timed.check()
