@@ -33,7 +33,7 @@ def upsample(
     for axis, stride in enumerate(window.strides, 1):
         least = 1 if window.padding == "SAME" else w.shape[axis]
         tail = _stored_tail(operand, result, axis, stride)
-        if tail not in range(least, least + stride):
+        if tail is None or not least <= tail < least + stride:
             tail = stride if window.padding == "SAME" else least
         shape[axis] = stride * (x.shape[axis] - 1) + tail
     return convolve_transposed(shape, w, x, bias, window=window, kernels=kernels, to=to)
