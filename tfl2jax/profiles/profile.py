@@ -24,8 +24,8 @@ class Variant:
     conventions: Conventions
     function: Callable[..., Any] | None = None
     """Takes the same operands as the reference rule, whose place it takes."""
-    facts: Facts = MIXES_SAMPLES
-    """Those of `function`."""
+    facts: Facts | None = None
+    """Those of `function`, or `None` to keep those of the reference rule."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,5 +107,5 @@ def scheme_of(inputs: Sequence[Tensor | None], output: Tensor) -> str | None:
 @functools.cache
 def _varied(rule: Rule, variant: Variant) -> Rule:
     if variant.function:
-        rule = replace(rule, function=variant.function, facts=variant.facts)
+        rule = replace(rule, function=variant.function, facts=variant.facts or rule.facts)
     return replace(rule, conventions=variant.conventions)

@@ -83,7 +83,7 @@ def _takes_blocks(inputs: Sequence[Any], *_: object) -> bool:
     )
 
 
-@XNNPACK.overrides("FULLY_CONNECTED", "hybrid", _takes_blocks)
+@XNNPACK.overrides("FULLY_CONNECTED", "hybrid", _takes_blocks, facts=PRODUCT)
 def dense_in_blocks(
     x: Array,
     w: Blocks,
