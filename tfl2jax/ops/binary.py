@@ -96,7 +96,7 @@ def extremum(a: Array, b: Array, *, is_max: bool) -> Array:
 
 @op("ADD_N", "T... -> T", T="float integer", facts=ELEMENTWISE)
 def add_all(*terms: Array, to: Output) -> Array:
-    return to.saturate(functools.reduce(operator.add, terms))
+    return functools.reduce(lambda total, term: to.saturate(total + term), terms)
 
 
 @op("SQUARED_DIFFERENCE", "T, T -> T", T="float signed", facts=ELEMENTWISE)
@@ -221,7 +221,10 @@ def multiply_to_8_bits(a: Quantized, b: Quantized, *, to: Output) -> Array:
 
 
 @op("DIV", "T, T -> T", T="q", facts=ELEMENTWISE)
-def divide_quantized(a: Quantized, b: Quantized, *, to: Output, require: Require) -> Array:
+def divide_quantized(
+    a: Quantized, b: Quantized, *, shift_wraps: bool = False, to: Output, require: Require
+) -> Array:
+    """A shift past 31 bits leaves nothing, but in TFLite Micro it wraps round."""
     require(b.steps != 0, "a division by zero")
     dividend = jnp.where(b.steps < 0, -a.steps, a.steps)
     inverse, shift = functions.reciprocal(jnp.maximum(abs(b.steps), 1), integer_bits=31)
@@ -231,7 +234,6 @@ def divide_quantized(a: Quantized, b: Quantized, *, to: Output, require: Require
         multiply(multiply(dividend << room, inverse), mantissa),
         shift + room - exponent,
     )
-    # Past 31 bits LiteRT's shift wraps round, on devices too.
-    wrapped = (quotient >> (shift & 31)) + (quotient >= 0).astype(np.int32)
-    steps = jnp.where(shift > 31, wrapped, shift_right(quotient, shift.clip(0, 31)))
+    tiny = (quotient >> (shift & 31)) + (quotient >= 0).astype(np.int32) if shift_wraps else 0
+    steps = jnp.where(shift > 31, tiny, shift_right(quotient, shift.clip(0, 31)))
     return to.encoding.codes(steps.clip(-(2**30), 2**30), to.activation)

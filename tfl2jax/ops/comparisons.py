@@ -27,9 +27,10 @@ def compare(a: Array, b: Array, *, relation: Relation) -> Array:
 
 
 def compare_quantized(a: Quantized, b: Quantized, *, relation: Relation) -> Array:
-    """In units of 1/256, so that finer scales merge neighbouring codes."""
-    if a.codes.dtype == np.int16 and relation not in (operator.eq, operator.ne):
-        return relation(a.codes, b.codes)
+    """8-bit codes are compared in units of 1/256, so that finer scales merge neighbours."""
+    if a.codes.dtype == np.int16:
+        common = 2 * max(a.scale, b.scale)
+        return relation(*(rounding.twice(x.steps << 14, x.scale, common) for x in (a, b)))
     return relation(*(rounding.twice(x.steps << 8, x.scale) for x in (a, b)))
 
 

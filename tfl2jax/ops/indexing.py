@@ -130,9 +130,13 @@ def scatter(base: Array, indices: Array, updates: Array, how: str, require: Requ
 
 
 @moves("SCATTER_ND", "index, T, static index -> T", symbolic=False)
-def scatter_points(indices: Array, updates: Array, shape: Array, *, require: Require) -> Array:
-    how = "max" if updates.dtype == bool else "add"
-    return scatter(jnp.zeros(sizes_of(shape), updates.dtype), indices, updates, how, require)
+def scatter_points(
+    indices: Array, updates: Array, shape: Array, *, out: Encoding, require: Require
+) -> Array:
+    """Codes add up as distances from the output's zero point, and wrap round."""
+    zero = np.asarray(out.zero_point, updates.dtype)
+    how, terms = ("max", updates) if updates.dtype == bool else ("add", updates - zero)
+    return scatter(jnp.full(sizes_of(shape), zero), indices, terms, how, require)
 
 
 @moves(

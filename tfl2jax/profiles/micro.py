@@ -42,7 +42,7 @@ MICRO.add(
     "qint8 qint16",
 )
 MICRO.add(
-    "ADD SUB DIV SQUARED_DIFFERENCE ELU HARD_SWISH RSQRT LOG_SOFTMAX L2_NORMALIZATION SVDF "
+    "ADD SUB SQUARED_DIFFERENCE ELU HARD_SWISH RSQRT LOG_SOFTMAX L2_NORMALIZATION SVDF "
     "TRANSPOSE_CONV EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL RESIZE_BILINEAR",
     "qint8",
 )
@@ -54,6 +54,7 @@ MICRO.add("SOFTMAX", "qint8 qint16", lambda inputs, *_: inputs[0].type == "int8"
 MICRO.add("DEQUANTIZE", "q", lambda inputs, *_: inputs[0].quantization.axis is None)
 MICRO.overrides("ADD", "qint16", combine=operator.add, facts=ELEMENTWISE)(binary.add_on_one_scale)
 MICRO.overrides("SUB", "qint16", combine=operator.sub, facts=ELEMENTWISE)(binary.add_on_one_scale)
+MICRO.overrides("DIV", "qint8", shift_wraps=True, facts=ELEMENTWISE)(binary.divide_quantized)
 MICRO.overrides("SOFTMAX", "qint16", tables_in=np.float32, facts=PER_ROW)(
     normalization.softmax_16_bit
 )
