@@ -18,13 +18,15 @@ def suppression(d):
 
 @generates("CUSTOM:TFLite_Detection_PostProcess", "float32 quint8")
 def detection(d):
-    classes, is_regular = d.integer(2, 5), d.flag()
-    # The fast mode leaves unused rows as it finds them, and orders tied classes in no fixed way.
-    each = 1 if is_regular or d.kind != "float32" else d.integer(1, 2)
+    classes, is_regular = d.integer(2, 9), d.flag()
+    # The fast mode leaves unused rows as it finds them.
+    each = 1 if is_regular else d.integer(1, classes)
     anchors = d.filled(Operand("uint8", (1 / 256, 0)), (60, 4))
     if d.kind == "float32":
         anchors = Operand("float32", None, anchors.value / np.float32(256))
     scores = d.tensor((1, 60, classes + d.flag()), span=2)
+    if d.flag():
+        scores = scores.having(scores.value // 64 * 64 if scores.q else scores.value.round())
     return Case(
         [d.tensor((1, 60, d.choice(4, 6)), span=4), scores, anchors.constant()],
         [FLOAT] * 4,
@@ -72,3 +74,16 @@ def numeric_verify(d):
     return Case(
         [d.tensor([20]), d.tensor([20], "float32")], FLOAT, tolerance=0.5, log_if_failed=False
     )
+
+
+@generates("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5", "float32")
+def suppression_of_ties(d):
+    """Few scores, as a quantized detector has, on boxes of which some are flat."""
+    count, is_soft = d.choice(2, 7, 8, 33, 200), d.op.endswith("5")
+    boxes, scores = d.tensor((count, 4)), d.tensor([count])
+    boxes.value[:, 2:] = boxes.value[:, :2] + d.random.uniform(0.5, 2, (count, 2))
+    boxes.value[0, 2] = d.choice(boxes.value[0, 0], boxes.value[0, 2], boxes.value[0, 2])
+    limits = [d.choice(0.3, 0.3, 1), d.choice(0, -10), *[d.choice(0, 0.5)] * is_soft]
+    operands = [boxes, scores.having(scores.value.round()), constant(d.integer(1, 40))]
+    outputs = [Operand("int32"), *[FLOAT] * is_soft, Operand("int32")]
+    return Case([*operands, *(constant(limit, "float32") for limit in limits)], outputs)

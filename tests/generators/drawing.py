@@ -33,7 +33,7 @@ def generates(ops, kinds):
 def seeds(key, weight=1):
     """Fixed ones, which differ by generator. `--hypothesis-profile=thorough` asks for more."""
     first = zlib.crc32(repr(key).encode()) // 2
-    for seed in range(first, first + weight * settings().max_examples // 15):
+    for seed in range(first, first + int(weight * settings().max_examples) // 15):
         print("seed", seed)  # Shown if the test fails.
         yield seed
 
@@ -84,7 +84,7 @@ class Case:
 
     def __init__(self, operands, outputs, *, calls=1, intermediates=(), subgraphs=(), **options):
         self.operands, self.intermediates, self.subgraphs = operands, intermediates, subgraphs
-        self.options = options
+        self.options, self.lacks_option_table = options, False
         self.outputs = outputs if isinstance(outputs, list) else [outputs]
         self.inputs = [x.value for x in operands if x and not (x.is_constant or x.fields)]
         self.calls = [[np.roll(x, call) for x in self.inputs] for call in range(calls)]
@@ -116,6 +116,7 @@ class Case:
         else:
             version = 2 if op == "BROADCAST_TO" else 1
             described = {"options": self.options, "intermediates": inner, "version": version}
+            described["lacks_option_table"] = self.lacks_option_table
         net.node(op, operands, outputs, **described)
         return file_of(net.returning(*outputs), *self.subgraphs)
 

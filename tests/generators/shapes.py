@@ -245,3 +245,16 @@ def update_slice(d):
     x = d.tensor(d.shape())
     starts = Operand("int32", None, np.int32([d.integer(-2, 7) for _ in x.shape]))
     return Case([x, d.filled(x, [d.integer(1, n) for n in x.shape]), starts], x.like())
+
+
+@generates("STRIDED_SLICE", "float32 qint8")
+def slice_of_a_length(d):
+    """With `offset`, the end counts from the start."""
+    x = d.tensor(d.shape(1, 3, 9))
+    begin = [d.axis(n) for n in x.shape]
+    strides = [d.choice(1, 2, -1 if at % n else 1) for at, n in zip(begin, x.shape, strict=True)]
+    lengths = [
+        d.integer(1, n - at % n) if stride > 0 else -d.integer(1, at % n)
+        for at, n, stride in zip(begin, x.shape, strides, strict=True)
+    ]
+    return Case([x, *map(constant, (begin, lengths, strides))], x.like(), offset=True)

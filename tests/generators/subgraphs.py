@@ -61,7 +61,7 @@ def reduce_window(d):
     names = "window_dimensions", "window_strides", "base_dilations", "window_dilations"
     options = {name: d.shape(2, 2, 3) for name in names} | {"padding": d.random.randint(0, 3, 4)}
     return Case(
-        [x, constant(0, x.type)],
+        [x, constant(d.choice(0, 3), x.type)],
         x.like(),
         subgraphs=[applying(op, x, ())],
         body_subgraph_index=1,
@@ -84,4 +84,19 @@ def scatter_windows(d):
     options |= {"index_vector_dim": 1, "update_computation_subgraph_index": 1}
     return Case(
         [x, indices, d.tensor((3, 4))], x.like(), subgraphs=[applying(op, x, ())], **options
+    )
+
+
+@generates("STABLEHLO_SCATTER", "float32")
+def scatter_over_the_edge(d):
+    x, op = d.tensor((5, 6)), d.choice("STABLEHLO_ADD", "STABLEHLO_MINIMUM", None)
+    starts = Operand("int32", None, d.random.randint(-2, 7, (4, 2)).astype(np.int32))
+    options = {"update_window_dims": [0, 2], "scatter_dims_to_operand_dims": [1, 0]}
+    options |= {"inserted_window_dims": [], "index_vector_dim": 1}
+    return Case(
+        [x, starts, d.tensor((2, 4, 3))],
+        x.like(),
+        subgraphs=[applying(op, x, ())],
+        update_computation_subgraph_index=1,
+        **options,
     )

@@ -132,6 +132,9 @@ def mean_quantized(
 def product_quantized(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
     resolved = resolve_axes(axes, len(x.shape))
     count = _count(x.shape, resolved)
+    if count == 0:
+        ones = jnp.ones(x.shape, np.float32).prod(resolved, keepdims=keep_dims)
+        return out.quantize(ones, saturate=True)
     factors = jnp.moveaxis(x.steps, resolved, range(len(resolved)))
     factors = factors.reshape(count, *factors.shape[len(resolved) :])
     # Each step takes its share of the output's scale, which keeps the product in 32 bits.

@@ -92,5 +92,5 @@ def inverse_root_8_bit(x: Quantized, *, out: Encoding, require: Require) -> Arra
 @op("RSQRT", "qint16 -> qint16", facts=ELEMENTWISE)
 def inverse_root_16_bit(x: Quantized, *, out: Encoding, require: Require) -> Array:
     require(x.steps >= 0, "a negative value")
-    highest = 32767 * np.float32(out.scale)
+    highest = (32767 - out.zero_point) * np.float32(out.scale)
     return tables.through_table(x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest), out)
