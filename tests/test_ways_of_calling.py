@@ -1,4 +1,10 @@
-"""Every way of calling a corpus model gives the results of its single calls."""
+"""Every way of calling a corpus model gives the results of its single calls.
+
+Each way compiles a program of its own, so by default one small model stands for each kind. With
+WHOLE_CORPUS=1 in the environment, all of them run.
+"""
+
+import os
 
 import jax
 import numpy as np
@@ -16,18 +22,34 @@ SAMPLES = 3
 
 RESOLVERS = {"reference": OpResolverType.BUILTIN_REF, "xnnpack": OpResolverType.AUTO}
 
+ONE_OF_EACH_KIND = {
+    "arm_ds_cnn_small_int16x8": "16-bit activations",
+    "dtln_stage1_hybrid": "several inputs and outputs",
+    "keyword_scrambled_svdf_int8": "state in variable tensors",
+    "lyra_quantizer_two_signatures": "signatures",
+    "mediapipe_hand_recrop_f32": "float convolutions",
+    "microwakeword_v2_vad_int8_streaming": "state in resource variables",
+    "mlperf_kws_hybrid": "scales that are computed for each sample",
+    "mlperf_resnet8_int8": "int8 with branches",
+    "mnist_lstm_int8": "a sequence op",
+    "mobilenet_v1_0.25_128_uint8": "uint8",
+    "movie_review_text_f32": "indices for inputs",
+}
+
 
 def cases():
     for path in sorted(CORPUS.glob("models/*")):
+        is_chosen = path.stem in ONE_OF_EACH_KIND or os.environ.get("WHOLE_CORPUS") == "1"
+        marks = pytest.mark.skipif(not is_chosen, reason="it runs with WHOLE_CORPUS=1")
         described = tfl2jax.inspect(path)
         if described.unsupported:
             continue
         for signature in described.signatures if len(described.signatures) > 1 else [None]:
             name = f"{path.stem}-{signature}" if signature else path.stem
-            yield pytest.param(path, signature, "reference", id=name)
+            yield pytest.param(path, signature, "reference", id=name, marks=marks)
             # Between these, stock LiteRT rounds a value by its place, which a batch can move.
             if {"int8", "uint8"} <= {spec.dtype.name for spec in described.tensors.values()}:
-                yield pytest.param(path, signature, "xnnpack", id=f"{name}-xnnpack")
+                yield pytest.param(path, signature, "xnnpack", id=f"{name}-xnnpack", marks=marks)
 
 
 def arrays(outputs):
