@@ -5,7 +5,7 @@ import re
 from checking import ROOT
 
 LAYERS = """errors limits ir formats arrays quant kernels ops profiles passes folding evaluate
-markup diagram options backends model interpreter testing cli""".split()
+markup diagram options backends model pickles interpreter testing cli""".split()
 
 
 def test_imports_follow_the_layers():

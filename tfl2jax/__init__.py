@@ -1,5 +1,6 @@
 """TFLite and Circle models as jitted JAX functions, bit-exact with LiteRT."""
 
+from tfl2jax import pickles as _pickles  # noqa: F401  It tells pickle how to write a model.
 from tfl2jax.errors import (
     BackendError,
     Error,

@@ -165,6 +165,10 @@ class Options:
         rest._values = {name: value for name, value in self._values.items() if name != key}
         return rest
 
+    def as_dict(self) -> dict[str, Any]:
+        """What was given, in the form that `Options` takes."""
+        return self._values | self._by_backend
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Options) and vars(self) == vars(other)
 
@@ -172,7 +176,7 @@ class Options:
         return hash(frozenset(self._values.items()))
 
     def __repr__(self) -> str:
-        return f"Options({self._values | self._by_backend})"
+        return f"Options({self.as_dict()})"
 
 
 def _spelling(name: object) -> str:

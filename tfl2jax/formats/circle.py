@@ -1,6 +1,7 @@
 """The ways in which only Circle stores weights: GGML's blocks, and shuffled rows."""
 
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -73,16 +74,30 @@ def with_ggml_blocks(graph: Graph) -> Graph:
 def unshuffled(graph: Graph) -> Graph:
     """A shuffled matrix says `[O, I]`, but its values are ordered `[O / 16, I, 16]`."""
     tensors, nodes = list(graph.tensors), list(graph.nodes)
-    for place, node in enumerate(graph.nodes):
-        index = node.inputs[1] if len(node.inputs) > 1 else None
-        if node.options.get("weights_format") != "SHUFFLED16x1FLOAT32" or index is None:
-            continue
-        if (
-            (w := graph.tensors[index]).data is not None
-            and w.data.ndim == 2
-            and len(w.data) % 16 == 0
-        ):
-            rows = w.data.reshape(len(w.data) // 16, -1, 16).swapaxes(1, 2)
-            tensors[index] = replace(w, data=frozen(rows.reshape(w.shape)))
-            nodes[place] = replace(node, options={**node.options, "weights_format": "DEFAULT"})
+    for place, index, w in _shuffled(graph, [node.options for node in nodes]):
+        rows = w.reshape(len(w) // 16, -1, 16).swapaxes(1, 2)
+        tensors[index] = replace(tensors[index], data=frozen(rows.reshape(w.shape)))
+        options = {**nodes[place].options, "weights_format": "DEFAULT"}
+        nodes[place] = replace(nodes[place], options=options)
     return replace(graph, tensors=tuple(tensors), nodes=tuple(nodes))
+
+
+def reshuffled(graph: Graph, stored_options: Sequence[Mapping[str, Any]]) -> Graph:
+    """The inverse of `unshuffled` for the tensors, given the options that the file has."""
+    tensors = list(graph.tensors)
+    for _, index, w in _shuffled(graph, stored_options):
+        columns = w.reshape(len(w) // 16, 16, -1).swapaxes(1, 2)
+        tensors[index] = replace(tensors[index], data=frozen(columns.reshape(w.shape)))
+    return replace(graph, tensors=tuple(tensors))
+
+
+def _shuffled(
+    graph: Graph, options: Sequence[Mapping[str, Any]]
+) -> Iterator[tuple[int, int, NDArray[Any]]]:
+    """The place of each node with a shuffled matrix, the matrix's index, and its values."""
+    for place, (node, own) in enumerate(zip(graph.nodes, options, strict=True)):
+        index = node.inputs[1] if len(node.inputs) > 1 else None
+        if own.get("weights_format") == "SHUFFLED16x1FLOAT32" and index is not None:
+            w = graph.tensors[index].data
+            if w is not None and w.ndim == 2 and len(w) % 16 == 0:
+                yield place, index, w

@@ -6,7 +6,7 @@ an absent field that is not a number is `None`.
 
 import struct
 from collections.abc import Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -30,17 +30,26 @@ _STRUCTS = {
 
 def decode(data: bytes, schema: Schema, listed: Container[str] | None = None) -> Table:
     """Given the kinds of table whose lists are wanted, other lists stay vectors of offsets."""
-    decoder = _Decoder(data, schema, schema.tables if listed is None else listed)
+    decoder = Decoder(data, schema, schema.tables if listed is None else listed)
     return decoder.table(schema.root, decoder.follow(0))
 
 
 def encode(root: Table, schema: Schema) -> bytes:
-    encoder = _Encoder(schema)
-    encoder.builder.Finish(encoder.table(schema.root, root), schema.identifier or None)
-    return bytes(encoder.builder.Output())
+    return Encoder(schema).finished(root)
 
 
-def span(data: bytes, start: int, size: int) -> memoryview:
+class Kept(NamedTuple):
+    """Stands for a table, vector or string in bytes that will follow the encoded ones."""
+
+    position: int
+
+
+def position_in(data: bytes | bytearray, view: np.ndarray[Any, Any]) -> int:
+    """Where a decoded vector's items begin."""
+    return int(view.ctypes.data - np.frombuffer(data, np.uint8).ctypes.data)
+
+
+def span(data: bytes | bytearray, start: int, size: int) -> memoryview:
     """Part of a file. Every read goes through here, so that none can leave the file."""
     if start < 0 or start + size > len(data):
         raise FormatError(
@@ -50,10 +59,10 @@ def span(data: bytes, start: int, size: int) -> memoryview:
     return memoryview(data)[start : start + size]
 
 
-class _Decoder:
+class Decoder:
     """The `flatbuffers` package checks no offsets when it reads, so this reads for itself."""
 
-    def __init__(self, data: bytes, schema: Schema, listed: Container[str]):
+    def __init__(self, data: bytes | bytearray, schema: Schema, listed: Container[str]):
         self.data = data
         self.listed = listed
         self.schema = schema
@@ -129,12 +138,18 @@ class _Decoder:
         return [self.table(field.type, start) for start in starts]
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, schema: Schema):
         self.schema = schema
         self.builder = flatbuffers.Builder()
 
-    def table(self, name: str, table: Table) -> int:
+    def finished(self, root: Table) -> bytes:
+        self.builder.Finish(self.table(self.schema.root, root), self.schema.identifier or None)
+        return bytes(self.builder.Output())
+
+    def table(self, name: str, table: Table | Kept) -> int:
+        if isinstance(table, Kept):
+            return -table.position  # The builder counts back from its own end.
         fields = {field.name: field for field in self.schema.tables[name]}
         present = [(fields[key], value) for key, value in table.items() if value is not None]
         # A flatbuffer is built inside out: whatever a table points at comes first.
@@ -150,17 +165,20 @@ class _Encoder:
                 continue
             is_union = field.type in self.schema.unions
             if is_union:
-                tag = self.schema.number(field.type, value[0])
-                self.builder.PrependUint8Slot(field.slot, tag, 0)
+                self.builder.PrependUint8Slot(field.slot, self.number(field, value[0]), 0)
             self.builder.PrependUOffsetTRelativeSlot(field.slot + is_union, children[field.name], 0)
         return int(self.builder.EndObject())
 
+    def number(self, field: Field, value: Any) -> Any:
+        return self.schema.number(field.type, value) if isinstance(value, str) else value
+
     def scalar(self, field: Field, value: Any) -> None:
-        stored = self.schema.number(field.type, value) if isinstance(value, str) else value
         flags = getattr(flatbuffers.number_types, f"{str(field.scalar).capitalize()}Flags")
-        self.builder.PrependSlot(flags, field.slot, stored, field.default)
+        self.builder.PrependSlot(flags, field.slot, self.number(field, value), field.default)
 
     def child(self, field: Field, value: Any) -> Any:
+        if isinstance(value, Kept):
+            return self.table(field.type, value)
         if field.is_vector:
             return self.vector(field, value)
         if field.type == "str":

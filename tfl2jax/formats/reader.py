@@ -1,7 +1,7 @@
 """A model file's bytes to the IR."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,20 +14,34 @@ from tfl2jax.errors import FormatError, UnsupportedError
 from tfl2jax.formats import archives, buffers, circle, custom, flatbuffer, lookalikes, metadata
 from tfl2jax.formats.dialects import CIRCLE, Dialect, dialect_of
 from tfl2jax.formats.flatbuffer import Table
+from tfl2jax.formats.model_file import Extent, ModelFile
 
 T = TypeVar("T")
 
 
-def read(data: bytes, folder: Path | None = None) -> ir.Module:
-    """Reads a model, whose weights become views of `data`. External ones lie in `folder`."""
+def read(data: bytes) -> ir.Module:
+    return read_file(data).module
+
+
+def read_file(data: bytes, external: Path | Mapping[int, bytes] | None = None) -> ModelFile:
+    """Reads a model, whose weights become views of `data`.
+
+    `external` is the folder in which further weights lie, or their buffers by id.
+    """
     if (dialect := dialect_of(data)) is None:
         lookalikes.refuse(data)
-        return read(archives.only_model(data))
+        bundle = archives.only_model(data)
+        return replace(read_file(bundle.model()), bundle=bundle)
     _check_counts(data, dialect)
-    module = _Reader(data, folder, dialect).module()
+    reader = _Reader(data, external, dialect)
+    module, extents = reader.module(), reader.extents
     if dialect is CIRCLE:
         module = module.mapped(circle.with_plain_blocks).mapped(circle.unshuffled)
-    return replace(module, annotations=metadata.read_annotations(module))
+        for at, tensor in module.tensors():
+            if (blocks := tensor.block_quantization) and blocks.is_ggml:
+                extents[ir.TensorId(at.graph, blocks.scales)] = extents[at]
+    module = replace(module, annotations=metadata.read_annotations(module))
+    return ModelFile(module, data, extents, reader.external)
 
 
 def _check_counts(data: bytes, dialect: Dialect) -> None:
@@ -51,10 +65,12 @@ def _numbers(vector: NDArray[Any] | None) -> tuple[Any, ...]:
 
 
 class _Reader:
-    def __init__(self, data: bytes, folder: Path | None, dialect: Dialect):
+    def __init__(self, data: bytes, external: Path | Mapping[int, bytes] | None, dialect: Dialect):
         self.dialect = dialect
         self.data = data
-        self.folder = folder
+        self.folder = external if isinstance(external, Path) else None
+        self.external = dict(external) if isinstance(external, Mapping) else {}
+        self.extents: dict[ir.TensorId, Extent] = {}
         self.root = flatbuffer.decode(data, dialect.schema)
 
     def module(self) -> ir.Module:
@@ -76,7 +92,10 @@ class _Reader:
 
     def graph(self, table: Table, index: int) -> ir.Graph:
         graph = ir.Graph(
-            tensors=tuple(self.tensor(tensor) for tensor in table["tensors"] or ()),
+            tensors=tuple(
+                self.tensor(tensor, ir.TensorId(index, i))
+                for i, tensor in enumerate(table["tensors"] or ())
+            ),
             nodes=tuple(self.node(node, i) for i, node in enumerate(table["operators"] or ())),
             inputs=_numbers(table["inputs"]),
             outputs=_numbers(table["outputs"]),
@@ -118,7 +137,7 @@ class _Reader:
             lacks_option_table=_lacks_option_table(self.dialect, op, table),
         )
 
-    def tensor(self, table: Table) -> ir.Tensor:
+    def tensor(self, table: Table, at: ir.TensorId) -> ir.Tensor:
         stored, signature = _numbers(table["shape"]), _numbers(table["shape_signature"])
         limits.check(len(stored), limits.RANK, "it has a tensor of {} axes")
         if len(signature) != len(stored):
@@ -136,11 +155,17 @@ class _Reader:
             tensor = _with_quantization(tensor, table["quantization"])
         if (compression := table.get("compression_type", "NONE")) != "NONE":
             return replace(tensor, unknown_feature=f"{compression} compression")
-        if table.get("external_buffer"):
-            raw = self.external_buffer(table["external_buffer"])
+        if identifier := table.get("external_buffer", 0):
+            if identifier not in self.external:
+                self.external[identifier] = self.external_buffer(identifier)
+            raw = np.frombuffer(self.external[identifier], np.uint8)
         else:
             raw = self.buffer(table["buffer"])
-        return replace(tensor, data=buffers.from_bytes(raw, tensor)) if raw.size else tensor
+        if not raw.size:
+            return tensor
+        start = 0 if identifier else flatbuffer.position_in(self.data, raw)
+        self.extents[at] = Extent(start, raw.size, identifier)
+        return replace(tensor, data=buffers.from_bytes(raw, tensor))
 
     def buffer(self, index: int) -> NDArray[np.uint8]:
         if index == 0:
@@ -156,7 +181,7 @@ class _Reader:
             return np.frombuffer(flatbuffer.span(self.data, offset, size), np.uint8)
         return np.empty(0, np.uint8) if inline is None else inline
 
-    def external_buffer(self, identifier: int) -> NDArray[np.uint8]:
+    def external_buffer(self, identifier: int) -> bytes:
         entries = (e for e in self.root["external_buffers"] or () if e["id"] == identifier)
         if (entry := next(entries, None)) is None:
             raise FormatError(f"it is corrupt: it does not list external buffer {identifier}.")
@@ -170,9 +195,9 @@ class _Reader:
             raise FormatError(f"it needs the weights file {name!r} inside its own folder.")
         if entry["offset"] + entry["length"] > path.stat().st_size:
             raise FormatError(f"its weights file {name!r} is truncated. Download it again.")
-        raw = np.fromfile(path, np.uint8, count=entry["length"], offset=entry["offset"])
-        raw.flags.writeable = False
-        return raw
+        with path.open("rb") as file:
+            file.seek(entry["offset"])
+            return file.read(entry["length"])
 
 
 def _lacks_option_table(dialect: Dialect, op: str, operator: Table) -> bool:

@@ -14,16 +14,16 @@ from tfl2jax.formats import archives, buffers, circle, flatbuffer
 from tfl2jax.formats.dialects import DIALECTS, ONE_BYTE_PLACEHOLDER, Dialect
 from tfl2jax.formats.flatbuffer import Table
 
-_MOST_INLINE_BYTES = 2**30
+MOST_INLINE_BYTES = 2**30
 """A flatbuffer holds at most 2 GB, so a large model's weights follow it instead."""
 
 
-def write(module: ir.Module) -> bytes:
-    """The module as a file of its own dialect."""
+def write(module: ir.Module, *, shares_buffers: bool = True) -> bytes:
+    """The module as a new file of its own dialect, which holds only what the IR describes."""
     dialect = DIALECTS[module.dialect]
-    root = _Writer(dialect).model(module.mapped(circle.with_ggml_blocks))
+    root = _Writer(dialect, shares_buffers).model(module.mapped(circle.with_ggml_blocks))
     contents = [buffer["data"] for buffer in root["buffers"][1:]]
-    if sum(map(len, contents)) <= _MOST_INLINE_BYTES:
+    if sum(map(len, contents)) <= MOST_INLINE_BYTES:
         data = flatbuffer.encode(root, dialect.schema)
     else:
         data = _with_buffers_behind(root, contents, dialect)
@@ -46,8 +46,9 @@ def _bytes(content: bytes) -> NDArray[np.uint8]:
 
 
 class _Writer:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, shares_buffers: bool) -> None:
         self.dialect = dialect
+        self.shares_buffers = shares_buffers
         self.codes: dict[tuple[str, int], int] = {}
         self.buffers: list[Table] = [{}]
         self.buffer_by_digest: dict[bytes, int] = {}
@@ -106,9 +107,9 @@ class _Writer:
             "type": tensor.type.upper(),
             "buffer": 0 if data is None else self.buffer(buffers.to_bytes(data, tensor)),
             "name": tensor.name,
-            "quantization": _quantization(tensor),
+            "quantization": quantization_table(tensor),
             "is_variable": tensor.is_variable,
-            "sparsity": tensor.sparsity and _sparsity(tensor.sparsity),
+            "sparsity": tensor.sparsity and sparsity_table(tensor.sparsity),
             "shape_signature": signature if tensor.free_axes else None,
             "has_rank": tensor.has_rank,
         }
@@ -116,7 +117,7 @@ class _Writer:
     def buffer(self, raw: NDArray[np.uint8]) -> int:
         """Equal contents share a buffer, as the weights of several signatures do."""
         digest = hashlib.sha256(raw.data).digest()
-        if digest not in self.buffer_by_digest:
+        if digest not in self.buffer_by_digest or not self.shares_buffers:
             self.buffer_by_digest[digest] = len(self.buffers)
             self.buffers.append({"data": raw})
         return self.buffer_by_digest[digest]
@@ -133,7 +134,7 @@ def _operator_code(dialect: Dialect, op: str, version: int) -> Table:
     }
 
 
-def _quantization(tensor: ir.Tensor) -> Table | None:
+def quantization_table(tensor: ir.Tensor) -> Table | None:
     if blocks := tensor.block_quantization:
         details: Table = {
             "scales": blocks.scales,
@@ -149,7 +150,7 @@ def _quantization(tensor: ir.Tensor) -> Table | None:
     return {"scale": scale, "zero_point": zero_point, "quantized_dimension": axis}
 
 
-def _sparsity(sparsity: ir.Sparsity) -> Table:
+def sparsity_table(sparsity: ir.Sparsity) -> Table:
     def vector(values: NDArray[Any] | None) -> tuple[str, Table] | None:
         if values is None:
             return None

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from tfl2jax import formats
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
-from tfl2jax.ir import Graph, Module, Quantization, Tensor, TensorId, code_range, frozen
+from tfl2jax.ir import Graph, Module, Quantization, Tensor, TensorId
 from tfl2jax.model import blueprint as blueprints
+from tfl2jax.model import weights
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.keys import look_up
-from tfl2jax.passes import real, validate
-from tfl2jax.quant import Encoding, sparse
+from tfl2jax.passes import real, requantize, validate
+from tfl2jax.quant import Encoding
 from tfl2jax.quant.fixed_point import round_away
 
 
@@ -33,81 +35,71 @@ def _real_encodings(blueprint: Blueprint) -> dict[TensorId, Encoding]:
 
 
 def stored_module(blueprint: Blueprint, leaves: Sequence[Array]) -> Module:
-    """The whole file with these weights. Real ones are quantized with the file's scales."""
+    """The whole file with these weights. Real ones are quantized."""
+    values, module = _known_values(blueprint, leaves), blueprint.unedited
+    if not blueprint.is_real:
+        return _with_tensors(module, lambda at, t: replace(t, data=values.get(at, t.data)))
+    called = {index for g in module.graphs for node in g.nodes for index in node.subgraphs}
+
+    def quantized(graph: Graph) -> Graph:
+        return requantize.with_real_weights(
+            graph,
+            {at.tensor: value for at, value in values.items() if at.graph == graph.index},
+            lambda index: blueprint.keys[TensorId(graph.index, index)],
+            is_circle=module.dialect == "circle",
+            is_called=graph.index in called,
+        )
+
+    return module.mapped(quantized)
+
+
+def _known_values(blueprint: Blueprint, leaves: Sequence[Array]) -> dict[TensorId, Array]:
     if is_traced(*leaves):
         raise InputError("This needs the weights' values, so it cannot run under jit or grad.")
-    values, encodings = dict(zip(blueprint.params, leaves, strict=True)), _real_encodings(blueprint)
-
-    def filled(at: TensorId, tensor: Tensor) -> Tensor:
-        if at not in values:
-            return tensor
-        data: Array = np.asarray(values[at])
-        if at in encodings:
-            scale, zero_point = (
-                encodings[at].along(v, data, np.float64)
-                for v in (encodings[at].scale, encodings[at].zero_point)
-            )
-            data = _quantized(blueprint.keys[at], tensor, data, scale, zero_point)
-        elif blueprint.is_real and (blocks := tensor.block_quantization):
-            scale, zero_point = (
-                _spread(blueprint, values, at, index, data.shape)
-                for index in (blocks.scales, blocks.zero_points)
-            )
-            data = _quantized(blueprint.keys[at], tensor, data, scale, zero_point)
-        if tensor.sparsity and data.shape == tensor.shape and at in encodings:
-            data = data.ravel()[sparse.positions(tensor)]
-        return replace(tensor, data=frozen(data), is_param=False)
-
-    return _with_tensors(blueprint.stored, filled)
+    return blueprint.by_tensor(list(map(np.asarray, leaves)))
 
 
-def _spread(
-    blueprint: Blueprint,
-    values: Mapping[TensorId, Array],
-    at: TensorId,
-    index: int | None,
-    shape: Sequence[int],
-) -> Any:
-    """A tensor with one entry a block, repeated for each value in the block."""
-    if index is None:
-        return 0
-    own = TensorId(at.graph, index)
-    entries = np.asarray(values.get(own, blueprint.stored[own].data), np.float64)
-    return entries.repeat(np.prod(shape) // entries.size).reshape(shape)
-
-
-def _quantized(key: str, tensor: Tensor, values: Array, scale: Any, zero_point: Any) -> Array:
-    if not np.isfinite(np.asarray(values)).all():
-        raise InputError(f"The param {key!r} holds NaN or infinity, which no integer stands for.")
-    lowest, highest = code_range(tensor.dtype)
-    codes = round_away(values / np.where(scale == 0, 1, scale)) + zero_point
-    return codes.clip(lowest, min(highest, 2**62)).astype(np.int64).astype(tensor.dtype)
+def saved(blueprint: Blueprint, leaves: Sequence[Array]) -> bytes:
+    assert blueprint.file, "only a model that was loaded can reach a caller"
+    return formats.rewrite(blueprint.file, stored_module(blueprint, leaves))
 
 
 def requantized(
     blueprint: Blueprint, leaves: Sequence[Array], changes: Mapping[str, Any]
 ) -> tuple[Blueprint, list[Array]]:
     """The named tensors get other scales and zero points. No stored integer changes."""
+    assert blueprint.file, "only a model that was loaded can reach a caller"
+    values = _known_values(blueprint, leaves)
     ids = [look_up(blueprint.ids, key, "tensor") for key in changes]
     new = {
         at: _quantization(blueprint.keys[at], blueprint.stored[at], x)
         for at, x in zip(ids, changes.values(), strict=True)
     }
     module = _with_tensors(
-        stored_module(blueprint, leaves),
+        blueprint.unedited,
         lambda at, tensor: replace(tensor, quantization=new[at]) if at in new else tensor,
     )
-    edited, weights = blueprints.split(
-        blueprint.name, module, blueprint.arithmetic, blueprint.custom_ops
+    file = formats.read_file(formats.rewrite(blueprint.file, module))
+    edited, in_file = blueprints.split(
+        blueprint.name, file.module, blueprint.arithmetic, blueprint.custom_ops, file
     )
-    # A real weight whose meaning is unchanged keeps the part that lies between two codes.
     before, after = _real_encodings(blueprint), _real_encodings(edited)
-    kept = {
-        at: leaf
-        for at, leaf in zip(blueprint.params, leaves, strict=True)
-        if at not in new and (at not in after or (at in before and before[at].same_as(after[at])))
-    }
-    return edited, [kept.get(at, x) for at, x in zip(edited.params, weights, strict=True)]
+    for at in values.keys() & before.keys() & after.keys():
+        if at in new or not before[at].same_as(after[at]):
+            values[at] = _reinterpreted(values[at], before[at], after[at])
+    return weights.assigned(
+        edited, in_file, {at: values[at] for at in values if at in edited.layout}
+    )
+
+
+def _reinterpreted(values: Array, old: Encoding, new: Encoding) -> Array:
+    """What the nearest codes of these real values stand for in another encoding."""
+    scale = old.along(old.scale, values, np.float64)
+    steps = round_away(values / np.where(scale == 0, np.inf, scale))
+    shift = old.along(old.zero_point, values, np.int64) - new.along(
+        new.zero_point, values, np.int64
+    )
+    return (steps + shift).astype(np.float32) * new.along(new.scale, values, np.float32)
 
 
 def _quantization(key: str, tensor: Tensor, given: Any) -> Quantization:

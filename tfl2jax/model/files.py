@@ -1,8 +1,9 @@
 """Opens what the caller names as a model, and writes files."""
 
 import contextlib
+import errno
 import os
-import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,9 +15,15 @@ from tfl2jax.formats import lookalikes
 from tfl2jax.ir import Module
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+Writer = Callable[[IO[bytes]], object]
 
 
 def read_source(source: Source) -> tuple[str, Module]:
+    name, file = open_source(source)
+    return name, file.module
+
+
+def open_source(source: Source) -> tuple[str, formats.ModelFile]:
     """What to call the model in messages, and its contents, which no longer depend on the file."""
     if isinstance(source, bytes | bytearray | memoryview):
         name, data, folder = "the model", bytes(source), None
@@ -33,7 +40,7 @@ def read_source(source: Source) -> tuple[str, Module]:
     else:
         raise InputError(f"A model is a path or the file's bytes, not {type(source).__name__}.")
     with blaming(name):
-        return name, formats.read(data, folder)
+        return name, formats.read_file(data, folder)
 
 
 @contextlib.contextmanager
@@ -45,19 +52,46 @@ def blaming(name: str) -> Iterator[None]:
         raise type(error)(f"Cannot load {name}: {error}") from None
 
 
-def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) -> None:
-    """Either the whole new file is there afterwards, or the old one still is."""
-    target = path.expanduser().resolve()
+def write_atomically(path: Path, data: bytes | Writer) -> None:
+    """Either the whole new file is there afterwards, or the old one still is.
+
+    A pipe or a device cannot be replaced, so it is written to.
+    """
+    target = path.expanduser()
+    write: Writer = data if callable(data) else lambda file: file.write(data)
+    try:
+        old = target.stat() if target.exists() else None
+        if old is None or stat.S_ISREG(old.st_mode):
+            _replace(Path(os.path.realpath(target)), write, old)
+        else:
+            with target.open("wb") as file:
+                write(file)
+    except OSError as error:  # It may name the temporary file, which the caller has never seen.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+def _replace(target: Path, write: Writer, old: os.stat_result | None) -> None:
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {str(target.parent)!r} to write to.")
+        raise OSError(errno.ENOENT, "There is no folder to write to")
+    if target.is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+    # A rename asks only the folder for permission, and root needs none.
+    if old and not (old.st_mode & 0o222 and os.access(target, os.W_OK)):
+        raise OSError(errno.EACCES, "The file is read-only")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
-            data(file) if callable(data) else file.write(data)
+            if old:
+                _inherit(partial, old)
+            write(file)
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _inherit(path: Path, old: os.stat_result) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # Not everyone may give a file away.
+        os.chown(path, old.st_uid, old.st_gid)
+    path.chmod(stat.S_IMODE(old.st_mode))

@@ -49,10 +49,10 @@ def load(
     effects.on_process(parsed)
     backend = choose(parsed.backends if backends is None else _listed(backends), parsed)
     with without_collecting():
-        name, module = files.read_source(source)
+        name, file = files.open_source(source)
         with files.blaming(name):
-            validate.check_storage(module)
-            shared, weights = blueprint.split(name, module, arithmetic, custom_ops or {})
+            validate.check_storage(file.module)
+            shared, weights = blueprint.split(name, file.module, arithmetic, custom_ops or {}, file)
         tensors = None if outputs is None else find_outputs(shared, signature, outputs)
         rest = parsed.without("backends")
         plan = Plan(shared, Settings(backend, rest, signature, tensors, float_io, strict_shapes))

@@ -1,5 +1,6 @@
 """The model that `load` returns."""
 
+import copy
 import functools
 import itertools
 import os
@@ -11,7 +12,6 @@ from typing import Any
 
 import jax
 
-from tfl2jax import formats
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Module
@@ -58,8 +58,11 @@ class Model:
     def tree_unflatten(cls, plan: Plan, leaves: Iterable[Any]) -> "Model":
         return cls(plan, map(weights.unchanging, leaves))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Model.tree_unflatten, (self._plan, self._leaves)
+    def __copy__(self) -> "Model":
+        return Model(self._plan, self._leaves)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return Model.tree_unflatten(self._plan, copy.deepcopy(self._leaves, memo))
 
     def __repr__(self) -> str:
         return display.as_text(self._plan)
@@ -115,11 +118,12 @@ class Model:
 
     def replace(self, *, params: Mapping[str, Any]) -> "Model":
         """A model with some or all of its weights changed."""
-        places = {key: place for place, key in enumerate(self.params)}
-        leaves = list(self._leaves)
-        for key, value in params.items():
-            leaves[look_up(places, key, "param")] = value
-        return Model.tree_unflatten(self._plan, weights.checked(self._plan.blueprint, leaves))
+        own = self._plan.blueprint
+        ids = {own.keys[at]: at for at in own.layout}
+        given = {look_up(ids, key, "param"): value for key, value in params.items()}
+        blueprint, leaves = weights.assigned(own, self._leaves, given)
+        plan = self._plan if blueprint is own else Plan(blueprint, self._plan.settings)
+        return Model.tree_unflatten(plan, leaves)
 
     def with_quantization(self, changes: Mapping[str, Any]) -> "Model":
         """A model whose named tensors have another `(scale, zero_point)` or `quantization`.
@@ -131,7 +135,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole file atomically, in its own format, with this model's edits."""
-        files.write_atomically(Path(path), formats.write(self._stored_module()))
+        files.write_atomically(Path(path), editing.saved(self._plan.blueprint, self._runner.leaves))
 
     def _stored_module(self) -> Module:
         return editing.stored_module(self._plan.blueprint, self._runner.leaves)

@@ -102,13 +102,15 @@ class Plan:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan) or self.settings != other.settings:
             return False
-        return self.blueprint is other.blueprint or self.blueprint.digest == other.blueprint.digest
+        return (
+            self.blueprint is other.blueprint or self.blueprint.identity == other.blueprint.identity
+        )
 
     def __hash__(self) -> int:
         return hash((self.settings, self.graph.inputs, len(self.graph.tensors)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.blueprint, self.settings)
+    def __deepcopy__(self, _: Any) -> "Plan":
+        return self
 
     def _check(self, entry: Graph, subgraphs: Sequence[Graph]) -> None:
         graphs = [entry, *subgraphs]
@@ -209,7 +211,7 @@ class Plan:
     def _evaluator(
         self, leaves: Sequence[Array], kernels: Kernels, faults: list[str] | None = None
     ) -> Evaluator:
-        params = dict(zip(self.blueprint.params, leaves, strict=True))
+        params = self.blueprint.by_tensor(leaves)
         prints = self.settings.options["debug-data"]
         return Evaluator(self.module, params, self.blueprint.profile, kernels, faults, prints)
 

@@ -1,6 +1,7 @@
 """Checks and safeguards the arrays that a caller gives as a model's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,8 +30,31 @@ def checked(blueprint: Blueprint, leaves: Sequence[Any]) -> list[Array]:
     return [_checked(blueprint, *pair) for pair in zip(blueprint.params, leaves, strict=True)]
 
 
+def assigned(
+    blueprint: Blueprint, leaves: Sequence[Any], given: Mapping[TensorId, Any]
+) -> tuple[Blueprint, list[Array]]:
+    """The leaves with some new values. A copy that gets a value of its own gets a leaf too."""
+    values = dict(zip(blueprint.params, leaves, strict=True))
+    first_given: dict[TensorId, Any] = {}
+    for at in sorted(given):
+        value, owner = _checked(blueprint, at, given[at]), blueprint.copies.get(at, at)
+        if owner not in first_given:
+            first_given[owner] = given[at]
+            values[owner] = value if at == owner else value.reshape(blueprint.layout[owner][0])
+        elif given[at] is not first_given[owner] and not _are_equal(value, values[owner]):
+            values[at] = value
+    if len(values) > len(leaves):
+        copies = {at: owner for at, owner in blueprint.copies.items() if at not in values}
+        blueprint = replace(blueprint, copies=copies)
+    return blueprint, checked(blueprint, [values[at] for at in blueprint.params])
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    return not is_traced(one, other) and one.tobytes() == other.tobytes()
+
+
 def _checked(blueprint: Blueprint, at: TensorId, leaf: Any) -> Array:
-    shape, dtype = blueprint.params[at]
+    shape, dtype = blueprint.layout[at]
     leaf = leaf if is_traced(leaf) else np.asarray(leaf)
     if leaf.shape == shape and (
         leaf.dtype == dtype

@@ -10,6 +10,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.ir import Graph, Node, Tensor, frozen
 from tfl2jax.ops import find_rule
+from tfl2jax.passes import ranges
 from tfl2jax.passes.builder import Builder
 from tfl2jax.quant import Blocks, Encoding, sparse
 
@@ -23,7 +24,7 @@ def to_real(graph: Graph) -> Graph:
         data = (
             None
             if tensor.data is None
-            else frozen(_real_values(graph, tensor, encodings.get(index)))
+            else frozen(real_values(graph, tensor, encodings.get(index)))
         )
         return Tensor(
             *(tensor.name, "float32", tensor.shape, tensor.free_axes, tensor.has_rank, data),
@@ -46,15 +47,14 @@ def real_encodings(graph: Graph) -> dict[int, Encoding]:
         scaled = [index for slot, index in slots if slot.takes_as_quantized(graph.tensors[index])]
         for index in (*scaled, *(node.outputs if node.op == "QUANTIZE" else ())):
             encodings[index] = Encoding.of(graph.tensors[index])
-        for bias in (index for slot, index in slots if slot.role == "bias"):
-            factors = [index for slot, index in slots if index in scaled and slot.role != "state"]
-            scale = math.prod(encodings[index].scale for index in factors)
-            axis = 0 if np.ndim(scale) else None
-            encodings.setdefault(bias, Encoding(graph.tensors[bias].dtype, scale, axis=axis))
+    for use in ranges.bias_uses(graph):
+        scale = math.prod(encodings[index].scale for index in use.factors)
+        axis = 0 if np.ndim(scale) else None
+        encodings.setdefault(use.bias, Encoding(graph.tensors[use.bias].dtype, scale, axis=axis))
     return encodings
 
 
-def _real_values(graph: Graph, tensor: Tensor, encoding: Encoding | None) -> Array:
+def real_values(graph: Graph, tensor: Tensor, encoding: Encoding | None) -> Array:
     codes = sparse.densify(tensor.data, tensor) if tensor.sparsity else tensor.data
     if encoding:
         return encoding.dequantize(codes)
@@ -82,6 +82,9 @@ def to_fake_quantized(graph: Graph) -> Graph:
     """The real form, with each tensor that was quantized rounded to what its codes can hold."""
     encodings, real = real_encodings(graph), Builder(to_real(graph))
     written = {index for node in graph.nodes for index in node.outputs}
+    for index, sharers in ranges.scale_sharers(graph).items():
+        if len(sharers) == 1 and graph.tensors[index].is_constant:
+            encodings[index] = ranges.Widening(**vars(encodings[index]))
 
     @functools.cache
     def rounded(index: int) -> int:
