@@ -153,7 +153,8 @@ class _Fit:
     def _in_blocks(self, index: int) -> tuple[Encoding, Values]:
         """A blockwise weight with one block in each row, which makes each block a channel."""
         tensor = self.graph.tensors[index]
-        assert (blocks := tensor.block_quantization)
+        blocks = tensor.block_quantization
+        assert blocks
         scales = self._entries(blocks.scales).reshape(-1).astype(np.float64)
         zero_points: Any = 0
         if blocks.zero_points is not None:
@@ -230,7 +231,8 @@ def _with_sparse(tensor: Tensor, dense: Values) -> Tensor:
 
 
 def _full_levels(tensor: Tensor) -> tuple[SparseLevel, ...]:
-    assert (sparsity := tensor.sparsity)
+    sparsity = tensor.sparsity
+    assert sparsity
     by_axis = dict(zip(sparsity.traversal_order, sparsity.levels, strict=True))
     sizes = dict(enumerate(tensor.shape))
     for block, axis in enumerate(sparsity.block_map, len(tensor.shape)):
