@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from building import Net, dense_net, file_of, quantized_net
-from test_saving import bundle_of
+from test_saving import bundle_of, with_rare_fields
 
 import tfl2jax
 from tfl2jax import ir
@@ -50,6 +50,22 @@ def test_other_weights_do_not_count_and_are_saved(arithmetic, tmp_path):
     for file in files:
         through(tfl2jax.load(file, arithmetic=arithmetic)).save(tmp_path / "m")
         assert (tmp_path / "m").read_bytes() == file
+
+
+def test_fields_that_nothing_computes_with_count():
+    assert structure(with_rare_fields()) != structure(file_of(quantized_net()))
+
+
+def test_an_absent_option_table_counts_where_it_changes_the_options():
+    net = Net()
+    net.returning(net.add("ADD", *[net.input("int16", (1,), (0.5, 0))] * 2, q=(0.5, 0)))
+    with_table = file_of(net)
+    net.nodes[0] = dataclasses.replace(net.nodes[0], lacks_option_table=True)
+    assert structure(with_table) != structure(file_of(net))
+
+
+def test_weights_that_are_stored_once_by_chance_do_not_count():
+    assert structure(file_of(dense_net([[0]], [0]))) == structure(file_of(dense_net([[1]], [2])))
 
 
 def test_forced_quantization_counts():

@@ -130,5 +130,6 @@ def test_an_optimizers_state_shares_the_models_file():
     model = tfl2jax.load(file, arithmetic="float")
     data = pickle.dumps(both := (model, optax.adam(0.1).init(model)))
     assert data.count(file) == 1
-    assert jax.tree.structure(restored := pickle.loads(data)) == jax.tree.structure(both)
+    restored = pickle.loads(data)
+    assert jax.tree.structure(restored) == jax.tree.structure(both)
     assert_equal(*(tuple(map(np.asarray, jax.tree.leaves(x))) for x in (restored, both)))

@@ -119,6 +119,10 @@ def test_weights_past_their_range_get_new_scales_and_biases(type, saved, oracle)
 
 
 CODED = [k for k in GENERATORS if k[1].startswith(("q", "hybrid")) and "CUSTOM" not in k[0]]
+TIED_TO_AN_INPUT = {
+    ("FULLY_CONNECTED", "qint8", "sparse_weights"),
+    *(key for key in CODED if key[0] in ("MAXIMUM", "MINIMUM") and key[2] == "same_scale"),
+}
 
 
 @pytest.mark.exhaustive
@@ -128,13 +132,11 @@ def test_no_op_has_its_weights_clipped(key, saved):
     file = GENERATORS[key](Draw(1, op, kind)).file(op)
     assert saved(tfl2jax.load(file, arithmetic="float")) == file
     tuned = scaled(file, 3)
-    try:
-        file = saved(tuned)
-    except tfl2jax.InputError as error:
-        if "an input, a variable or an op relies on that range" not in str(error):
-            raise
+    if key in TIED_TO_AN_INPUT:
+        with pytest.raises(tfl2jax.InputError, match="cannot be widened"):
+            saved(tuned)
         return
-    tfl2jax.load(file)
+    tfl2jax.load(file := saved(tuned))
     loaded = tfl2jax.load(file, arithmetic="float")
     for name, value in tuned.params.items():
         quantization = loaded.tensors[name].quantization
@@ -142,12 +144,25 @@ def test_no_op_has_its_weights_clipped(key, saved):
         np.testing.assert_allclose(loaded.params[name], value, 1e-6, 0.51 * step, err_msg=name)
 
 
-def test_a_range_that_an_input_fixes_is_not_clipped_to(saved):
+def test_a_range_that_an_input_fixes_is_kept_only_by_a_model_that_clips_too(saved):
     net, q = Net(), (0.1, 0)
     operands = net.input("int8", (2,), q), net.constant([100, 1], "int8", q=q, name="w")
     file = file_of(net.returning(net.add("MAXIMUM", *operands, shape=(2,), q=q)))
     with pytest.raises(tfl2jax.InputError, match="'w' lies outside the range"):
         saved(scaled(file, 3))
+    tuned = scaled(file, 3, "fake_quant")
+    np.testing.assert_allclose(tuned([0, 0]), [12.7, 0.3], rtol=1e-6)
+    assert tfl2jax.load(saved(tuned))(np.int8([0, 0])).tolist() == [127, 3]
+
+
+def test_a_constant_that_shares_its_scale_is_saved_as_the_model_computes(saved, oracle):
+    net, q = Net(), (0.1, 0)
+    x = net.add("QUANTIZE", net.input("float32", (1,)), type="int8", shape=(1,), q=q)
+    y = net.add("CONCATENATION", x, net.constant([100], "int8", q=q), shape=(2,), q=q)
+    file = file_of(net.returning(net.add("DEQUANTIZE", y, type="float32", shape=(2,))))
+    for arithmetic in ("float", "fake_quant"):
+        tuned, x = scaled(file, 3, arithmetic), np.float32([5])
+        np.testing.assert_allclose(oracle.run(saved(tuned), [[x]])[0][0], tuned(x), atol=0.15)
 
 
 def two_signatures():

@@ -1,7 +1,6 @@
 """A model as it was read: its bytes, and where its constants lie in them."""
 
-import hashlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,24 +31,3 @@ class ModelFile:
     def whole(self) -> bytes:
         """The bytes that were read."""
         return self.bundle.data if self.bundle else self.data
-
-    def digest(self, leaving_out: Collection[TensorId]) -> bytes:
-        """Tells files apart by everything but the values of some constants."""
-        needed = {extent for at, extent in self.extents.items() if at not in leaving_out}
-        digest = hashlib.sha256()
-        for part in self._parts(set(self.extents.values()) - needed):
-            digest.update(len(part).to_bytes(8))
-            digest.update(part)
-        return digest.digest()
-
-    def _parts(self, skipped: Collection[Extent]) -> Iterator[bytes | memoryview]:
-        data, position = memoryview(self.data), 0
-        for extent in sorted(extent for extent in skipped if not extent.external):
-            yield data[position : extent.start]
-            position = max(position, extent.start + extent.size)
-        yield data[position:]
-        yield from self.module.metadata.values()  # One may share its buffer with a constant.
-        for identifier, content in self.external.items():
-            yield b"" if Extent(0, len(content), identifier) in skipped else content
-        if self.bundle:
-            yield from self.bundle.surroundings()

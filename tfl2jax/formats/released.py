@@ -16,6 +16,7 @@ NAMES = {
     # What a pickle calls.
     "tfl2jax.model.blueprint.Blueprint": "name, arithmetic, custom_ops, stored, computed, params",
     "tfl2jax.model.plan.Plan": "what Blueprint returned, settings",
+    "tfl2jax.model.model.Model": "nothing: it only looks up the next name there",
     "tfl2jax.model.model.Model.tree_unflatten": "what Plan returned, leaves in the tensors' order",
     "tfl2jax.model.outputs.Outputs": "names, values",
     # Named tuples, which it makes from their fields in order.

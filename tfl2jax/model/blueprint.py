@@ -94,7 +94,7 @@ class Blueprint:
         if self.file is None:
             return object()
         functions = frozenset((name, _Same(op)) for name, op in self.custom_ops.items())
-        digest = self.file.digest(leaving_out=self.layout)
+        digest = formats.digest(self.file, leaving_out=self.layout)
         return digest, self.arithmetic, functions, frozenset(self.copies.items())
 
 

@@ -48,6 +48,7 @@ def stored_module(blueprint: Blueprint, leaves: Sequence[Array]) -> Module:
             lambda index: blueprint.keys[TensorId(graph.index, index)],
             is_circle=module.dialect == "circle",
             is_called=graph.index in called,
+            saturates=blueprint.arithmetic == "fake_quant",
         )
 
     return module.mapped(quantized)

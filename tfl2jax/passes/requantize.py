@@ -30,12 +30,18 @@ def with_real_weights(
     *,
     is_circle: bool,
     is_called: bool,
+    saturates: bool,
 ) -> Graph:
-    """`graph` is the file's, and `values` are its params as the differentiable form has them."""
-    fit = _Fit(graph, values, key_of)
+    """`graph` is the file's, and `values` are its params as the differentiable form has them.
+
+    `saturates` says that this form itself clips each weight whose range is not its own to change.
+    """
+    fit = _Fit(graph, values, key_of, saturates)
     if fit.changed:
         as_run = circle.with_float_islands(graph) if is_circle else graph
         sharers = ranges.scale_sharers(as_run, is_called=is_called)
+        if saturates:
+            sharers = {index: group for index, group in sharers.items() if len(group) == 1}
         fit.widen_weights(sharers)
         fit.match_biases(sharers)
         fit.widen_blocks()
@@ -43,7 +49,14 @@ def with_real_weights(
 
 
 class _Fit:
-    def __init__(self, graph: Graph, values: Mapping[int, Values], key_of: Callable[[int], str]):
+    def __init__(
+        self,
+        graph: Graph,
+        values: Mapping[int, Values],
+        key_of: Callable[[int], str],
+        saturates: bool,
+    ):
+        self.saturates = saturates
         self.graph, self.values, self.key_of = graph, dict(values), key_of
         self.before = real.real_encodings(graph)
         self.encodings = dict(self.before)
@@ -202,7 +215,8 @@ class _Fit:
             return self._bias_codes(index, codes.clip(max(lowest, -(2**62)), min(highest, 2**62)))
         if not np.isfinite(scale).all():
             raise self._no_room(index, "its scale would be too large for the file's type")
-        if codes.min(initial=0) < code_range(encoding.dtype)[0] - 1 or codes.max() > highest + 1:
+        is_past = (codes < code_range(encoding.dtype)[0] - 1) | (codes > highest + 1)
+        if is_past.any() and not self.saturates:
             raise self._no_room(index, "an input, a variable or an op relies on that range")
         return frozen(codes.clip(lowest, highest).astype(np.int64), encoding.dtype)
 
