@@ -46,7 +46,7 @@ class Patch(Decoder):
         return Located(super().table(name, position), name, position, slots)
 
     def set(self, table: Table, name: str, value: Any) -> None:
-        old = table.get(name)
+        old: Any = table.get(name)
         if old is value or (not isinstance(value, dict) and np.array_equal(old, value)):
             return
         if isinstance(table, Located) and not self._overwrite(table, name, value):

@@ -45,7 +45,9 @@ def _as_stored(module: ir.Module, root: Table) -> ir.Module:
 
     def stored(graph: ir.Graph) -> ir.Graph:
         operators = root["subgraphs"][graph.index]["operators"] or ()
-        options = [(operator["builtin_options"] or (None, {}))[1] for operator in operators]
+        options: list[Table] = [
+            (operator["builtin_options"] or (None, {}))[1] for operator in operators
+        ]
         return circle.with_ggml_blocks(circle.reshuffled(graph, options))
 
     return module.mapped(stored) if module.dialect == "circle" else module

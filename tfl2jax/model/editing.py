@@ -54,7 +54,7 @@ def stored_module(blueprint: Blueprint, leaves: Sequence[Array]) -> Module:
     return module.mapped(quantized)
 
 
-def _known_values(blueprint: Blueprint, leaves: Sequence[Array]) -> dict[TensorId, Array]:
+def _known_values(blueprint: Blueprint, leaves: Sequence[Array]) -> dict[TensorId, Any]:
     if is_traced(*leaves):
         raise InputError("This needs the weights' values, so it cannot run under jit or grad.")
     return blueprint.by_tensor(list(map(np.asarray, leaves)))

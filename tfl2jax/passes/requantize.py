@@ -207,9 +207,9 @@ class _Fit:
         return _with_sparse(tensor, codes) if tensor.sparsity else replace(tensor, data=codes)
 
     def _codes(self, index: int, encoding: Encoding, values: Values) -> Values:
-        scale = encoding.along(encoding.scale, values, np.float64)
-        codes = round_away(values / np.where(scale == 0, np.inf, scale))
-        codes = codes + encoding.along(encoding.zero_point, values, np.float64)
+        scale = np.asarray(encoding.along(encoding.scale, values, np.float64))
+        codes = np.asarray(round_away(values / np.where(scale == 0, np.inf, scale)))
+        codes = codes + np.asarray(encoding.along(encoding.zero_point, values, np.float64))
         lowest, highest = ranges.weight_limits(encoding)
         if encoding.dtype.itemsize > 2:
             return self._bias_codes(index, codes.clip(max(lowest, -(2**62)), min(highest, 2**62)))
