@@ -316,3 +316,16 @@ def test_a_quantized_product_of_nothing_is_one():
     x = Operand("int8", (0.5, 3), np.zeros((2, 0), np.int8))
     case = Case([x, constant([1])], x.like())
     assert tfl2jax.load(case.file("REDUCE_PROD"))(x.value).tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("shape", [[0, -1, 1], [-1, 0, 2], [0, -1, 4], [-1, 2]])
+def test_an_empty_tensor_is_reshaped_as_litert_does(shape, oracle):
+    assert_follows(oracle, "RESHAPE", Case([floats(np.zeros((0, 6))), constant(shape)], FLOAT))
+
+
+def test_an_integer_lstm_refuses_a_cell_with_a_zero_point():
+    case = GENERATORS["LSTM", "qint8", "integer_lstm"](Draw(0, "LSTM", "qint8"))
+    cell = case.operands[19]
+    cell.q = cell.scale, 100
+    with pytest.raises(tfl2jax.InputError, match="zero point must be 0"):
+        first_step(tfl2jax.load(case.file("LSTM")), case.calls[0])

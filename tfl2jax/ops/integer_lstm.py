@@ -93,6 +93,8 @@ class _Cell:
 def cell_power(cell: Quantized) -> int:
     if (power := fixed_point.exact_log2(cell.scale)) is None or not -15 <= power <= -9:
         raise InputError("its cell's scale must be a power of two, from 2^-15 to 2^-9")
+    if cell.zero_point:
+        raise InputError("its cell's zero point must be 0")
     return power
 
 

@@ -1,5 +1,6 @@
 """Ops that read shapes, make tensors of a shape, or only change a shape."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -65,9 +66,17 @@ def reshape(
     x: Array, shape: Array | None, *, new_shape: Sequence[int] | None, xp: Namespace
 ) -> Array:
     if shape is not None and shape.ndim == 1:
-        return xp.reshape(x, shape.tolist())
+        return xp.reshape(x, _stretched(x, shape.tolist()))
     # Old converters spell a scalar's shape as [0].
-    return x.reshape(() if not new_shape or new_shape == (0,) else new_shape)
+    return x.reshape(() if not new_shape or new_shape == (0,) else _stretched(x, new_shape))
+
+
+def _stretched(x: Array, sizes: Sequence[int]) -> Sequence[int]:
+    """Beside an empty axis a -1 could be anything. LiteRT works it out from the other axes."""
+    if x.size != 0 or 0 not in sizes:
+        return sizes
+    held, named = (math.prod(n for n in each if n not in (0, -1)) for each in (x.shape, sizes))
+    return [held // named if size == -1 else size for size in sizes]
 
 
 @moves("SQUEEZE", "T -> T", facts=RESHAPES)

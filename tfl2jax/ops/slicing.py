@@ -155,9 +155,12 @@ def strided_slice(
         else:
             start = None if begin_mask >> i & 1 else starts[i]
             stop = None if end_mask >> i & 1 else stops[i]
-            is_relative = offset and stop is not None
-            index.append(slice(start, None if is_relative else stop, stride))
-            lengths.append(slice(jax.core.max_dim(-(-stop // stride), 0) if is_relative else None))
+            if offset and stop is not None:
+                index.append(slice(start, None, stride))
+                lengths.append(slice(jax.core.max_dim(-(-stop // stride), 0)))
+            else:
+                index.append(slice(start, stop, stride))
+                lengths.append(slice(None))
     sliced = xp.asarray(x)[tuple(index)]
     return sliced[tuple(lengths)] if offset and lengths else sliced
 
