@@ -329,3 +329,15 @@ def test_an_integer_lstm_refuses_a_cell_with_a_zero_point():
     cell.q = cell.scale, 100
     with pytest.raises(tfl2jax.InputError, match="zero point must be 0"):
         first_step(tfl2jax.load(case.file("LSTM")), case.calls[0])
+
+
+def test_one_hot_takes_constant_int64_indices_whole():
+    operands = [constant([1, 2**32 + 2], "int64"), constant(3), floats(1), floats(0)]
+    case = Case(operands, FLOAT, axis=-1)
+    assert tfl2jax.load(case.file("ONE_HOT"))(*case.inputs).tolist() == [[0, 1, 0], [0, 0, 0]]
+
+
+def test_a_hybrid_row_with_a_nan_or_an_infinity_is_nan():
+    x, w = floats([[1, NAN], [INF, 1], [127, 1]]), constant([[2, 3]], "int8", (1.0, 0))
+    model = tfl2jax.load(Case([x, w, None], FLOAT).file("FULLY_CONNECTED"))
+    assert_equal(model(x.value), np.float32([[NAN], [NAN], [257]]))

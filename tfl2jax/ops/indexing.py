@@ -117,7 +117,7 @@ def look_up_keys(wanted: Array, keys: Array, values: Array) -> tuple[Array, Arra
 def one_hot(
     indices: Array, depth: Array, on: Array, off: Array, *, axis: int, xp: Namespace
 ) -> Array:
-    is_hot = indices[..., None] == xp.arange(depth.item(), dtype=indices.dtype)
+    is_hot = indices[..., None] == np.arange(depth.item(), dtype=indices.dtype)
     return xp.moveaxis(xp.where(is_hot, on.reshape(()), off.reshape(())), -1, axis)
 
 
