@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from building import Net, dense_net, file_of, quantized_net
+from checking import CORPUS, needs_shared
 from test_saving import bundle_of, with_rare_fields
 
 import tfl2jax
@@ -66,6 +67,12 @@ def test_an_absent_option_table_counts_where_it_changes_the_options():
 
 def test_weights_that_are_stored_once_by_chance_do_not_count():
     assert structure(file_of(dense_net([[0]], [0]))) == structure(file_of(dense_net([[1]], [2])))
+
+
+@needs_shared
+def test_two_loads_of_a_file_with_annotations_are_alike():
+    path = CORPUS / "models" / "mediapipe_face_detection_short_range_fp16.tflite"
+    assert structure(path) == structure(path.read_bytes())
 
 
 def test_forced_quantization_counts():

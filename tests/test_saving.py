@@ -144,6 +144,22 @@ def test_no_op_has_its_weights_clipped(key, saved):
         np.testing.assert_allclose(loaded.params[name], value, 1e-6, 0.51 * step, err_msg=name)
 
 
+def test_a_bias_that_outgrows_its_type_widens_the_weights(saved):
+    model = tfl2jax.load(file_of(quantized_net()), arithmetic="float")
+    tuned = model.replace(params={"dense/bias": np.full(5, 1e7, np.float32)})
+    bias = tfl2jax.load(saved(tuned), arithmetic="float").params["dense/bias"]
+    np.testing.assert_allclose(bias, 1e7, rtol=1e-6)
+
+
+@needs_shared
+def test_the_biases_of_an_svdf_may_outgrow_their_type(saved):
+    model = tfl2jax.load(CORPUS / "models/keyword_scrambled_svdf_int8.tflite", arithmetic="float")
+    biases = {key: np.full_like(w, 1e5) for key, w in model.params.items() if w.ndim == 1}
+    loaded = tfl2jax.load(saved(model.replace(params=biases)), arithmetic="float")
+    for key, bias in biases.items():
+        np.testing.assert_allclose(loaded.params[key], bias, rtol=1e-5)
+
+
 def test_a_range_that_an_input_fixes_is_kept_only_by_a_model_that_clips_too(saved):
     net, q = Net(), (0.1, 0)
     operands = net.input("int8", (2,), q), net.constant([100, 1], "int8", q=q, name="w")

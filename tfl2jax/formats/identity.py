@@ -32,7 +32,8 @@ def digest(file: ModelFile, leaving_out: Collection[TensorId]) -> bytes:
     is_opaque = any(flatbuffer.UNKNOWN_SLOTS in table for _, table in tables)
     is_opaque |= any(tensor.unknown_feature for _, tensor in module.tensors())
     contents = [
-        _fields(module) | {"graphs": list(map(_without_tensors, module.graphs))},
+        _fields(module) | {"graphs": None, "annotations": list(module.annotations.items())},
+        list(map(_without_tensors, module.graphs)),
         [
             (at, _fields(t) | {"data": None} if at in leaving_out else t)
             for at, t in module.tensors()

@@ -145,7 +145,7 @@ class _Fit:
                 if weight not in sharers or weight not in self.values:
                     raise self._no_room(bias, f"the scale of {self.key_of(weight)!r} is fixed")
                 old = self.encodings[weight]
-                rest = math.prod(self.encodings[index].scale for index in others)
+                rest = math.prod((self.encodings[index].scale for index in others), start=1.0)
                 per_unit = np.divide(scale, old.scale, np.full(scale.shape, rest), where=scale > 0)
                 wider = np.where(is_short, needed / per_unit, old.scale)
                 wider = wider.max() if old.axis is None else wider
