@@ -99,7 +99,8 @@ class Comparison:
         whole, alone = self.together[index], self.alone[index]
         saturation = float(np.mean(self.saturated[index])) if index in self.saturated else None
         figures = whole.ok, whole.largest, whole.snr, saturation, alone.ok, alone.largest, alone.snr
-        return Row(*self._named(index, self.probed.writers[index]), *figures)
+        tensor, op, node = self._named(index, self.probed.writers[index])
+        return Row(tensor, op, node, *figures)
 
     def report(self) -> Report:
         failing = sorted({sample for sample, _ in self.failures})

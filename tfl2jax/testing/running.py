@@ -65,7 +65,7 @@ def in_forms_of(model: Model, call: Call) -> Call:
         return _near_range(x, spec) if is_real_edge else x
 
     columns = zip(call, model.inputs, plan.is_real_edge, strict=True)
-    return [None if x is None else converted(x, *rest) for x, *rest in columns]
+    return [None if x is None else converted(x, spec, edge) for x, spec, edge in columns]
 
 
 def _near_range(x: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
