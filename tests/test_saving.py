@@ -15,7 +15,7 @@ from generators import GENERATORS, Draw
 
 import tfl2jax
 from tfl2jax import formats, ir
-from tfl2jax.formats import flatbuffer
+from tfl2jax.formats import archives, flatbuffer
 from tfl2jax.formats.dialects import TFLITE
 from tfl2jax.testing import samples
 
@@ -89,6 +89,45 @@ def test_an_edited_bundle_keeps_its_other_members(saved):
     with zipfile.ZipFile(io.BytesIO(file)) as bundle:
         assert bundle.read("labels.txt") == b"cat"
         assert bundle.read("model.tflite") == file_of(dense_net([[2, 4]], [6]))
+
+
+def test_an_edit_that_needs_room_moves_what_follows_the_flatbuffer(saved, oracle):
+    root = flatbuffer.decode(file_of(quantized_net()), TFLITE.schema)
+    raw = root["buffers"][1]["data"].tobytes()
+    root["buffers"][1] = {"offset": 4096, "size": len(raw)}
+    file = flatbuffer.encode(root, TFLITE.schema).ljust(4096, b"\0") + raw
+    model = tfl2jax.load(archives.with_appended(file, {"labels.txt": b"cat"}))
+    scales = {"dense/weights": 0.01, "dense/bias": 0.0003}
+    edited = model.with_quantization(
+        {k: ir.Quantization(np.full(5, x), np.zeros(5, np.int64), 0) for k, x in scales.items()}
+    )
+    x, file = samples.seeded(model.inputs, 1)[0][0], saved(edited)
+    assert tfl2jax.load(file).associated_files == {"labels.txt": b"cat"}
+    assert_equal(oracle.run(file, [[x]])[0][0], edited(x))
+    assert_equal(tfl2jax.load(file).params["conv/weights"], model.params["conv/weights"])
+
+
+def test_external_weights_move_into_the_saved_file_and_the_pickle(saved, tmp_path):
+    root = flatbuffer.decode(DENSE, TFLITE.schema)
+    root["subgraphs"][0]["tensors"][1].update(buffer=0, external_buffer=7)
+    root["external_buffer_groups"] = [{"name": "weights"}]
+    root["external_buffers"] = [{"id": 7, "group": 0, "offset": 0, "length": 8}]
+    (tmp_path / "model").write_bytes(flatbuffer.encode(root, TFLITE.schema))
+    (tmp_path / "weights").write_bytes(np.float32([5, 6]).tobytes())
+    model = tfl2jax.load(tmp_path / "model")
+    (tmp_path / "weights").unlink()
+    forced = model.with_quantization({})
+    for twin in (tfl2jax.load(saved(model)), pickle.loads(pickle.dumps(model)), forced):
+        assert twin.params["w"].tolist() == [[5, 6]]
+
+
+def test_shuffled_weights_are_saved_shuffled(saved):
+    def shuffled(factor):
+        net = dense_net(factor * np.arange(96).reshape(32, 3), np.zeros(32))
+        net.nodes[0].options["weights_format"] = "SHUFFLED16x1FLOAT32"
+        return file_of(net, dialect="circle")
+
+    assert saved(scaled(shuffled(1), 2)) == shuffled(2)
 
 
 @pytest.mark.parametrize("factor", [1.005, 1.01, 3])
