@@ -34,7 +34,8 @@ def test_a_swish_is_one_table(type, arithmetic):
         "ADD", total, net.input(type, shape, q=(0.04, shift)), shape=shape, q=(0.1, shift)
     )
     model = tfl2jax.load(file_of(net.returning(gate, other)), arithmetic=arithmetic)
-    assert [node.op for node in lookups.sources(model._plan.graph)] == ["LOGISTIC", "MUL", "SUB"]
+    tabulated = lookups.sources(model._plan.graph, model._plan.blueprint.profile)
+    assert [node.op for node in tabulated] == ["LOGISTIC", "MUL", "SUB"]
     codes = np.arange(259).astype(type)[None]
     testing.assert_parity(model, codes, codes[:, ::-1])
 

@@ -11,7 +11,7 @@ from building import Net, file_of
 from checking import DIGITS, ROOT, assert_equal, output_of, start_python
 
 import tfl2jax
-from tfl2jax.model import prediction
+from tfl2jax.model import threads
 from tfl2jax.testing import samples
 
 
@@ -83,8 +83,8 @@ def test_calls_from_several_threads(digits):
         run = model.predict if start % 3 else model
         return run(x[start : start + 1 + start % 4]), expected[start : start + 1 + start % 4]
 
-    with ThreadPoolExecutor(8) as threads:
-        for actual, wanted in threads.map(share, range(200)):
+    with ThreadPoolExecutor(8) as pool:
+        for actual, wanted in pool.map(share, range(200)):
             assert_equal(actual, wanted)
 
 
@@ -101,7 +101,7 @@ def test_memory_does_not_grow_with_the_data(form, largest, tmp_path):
     def peak(count):
         data = np.memmap(tmp_path / str(count), np.uint8, "w+", shape=(count, 2**16))
         batches = (data[start : start + 64] for start in range(0, count, 64))
-        prediction._pool.cache_clear()  # A worker keeps its staging memory, which should count.
+        threads._pool.cache_clear()  # A worker keeps its staging memory, which should count.
         tracemalloc.start()
         result = largest.predict(batches if form == "generator" else data, progress=False)
         allocated = tracemalloc.get_traced_memory()[1]

@@ -44,7 +44,8 @@ def run(part: Jaxpr, values: Values) -> Values:
 
 
 def _zeros(variables: Sequence[Any]) -> list[Array]:
-    return [jnp.zeros(variable.aval.shape, variable.aval.dtype) for variable in variables]
+    with jax.enable_x64(True):  # A section may end within a rule that computes in 64 bits.
+        return [jnp.zeros(variable.aval.shape, variable.aval.dtype) for variable in variables]
 
 
 def _sections(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
