@@ -246,6 +246,12 @@ def test_a_shared_weight_trains_as_one_and_zero_biases_stay_apart(saved):
     assert extents[ir.TensorId(0, 1)] == extents[ir.TensorId(1, 1)]
 
 
+def test_the_interpreter_reads_each_copy_of_a_shared_weight():
+    interpreter = tfl2jax.Interpreter(model_content=two_signatures())
+    interpreter.allocate_tensors()
+    assert interpreter.get_tensor(1, subgraph_index=1).tolist() == [1.5, 2.5]
+
+
 @pytest.mark.parametrize(("second", "leaves"), [([1, 2], 3), ([3, 4], 4)])
 def test_a_checkpoint_with_a_key_for_each_copy_opens(second, leaves, saved):
     values = {"prefill/w": [1, 2], "prefill/b": [0, 0], "decode/w": second, "decode/b": [0, 0]}

@@ -47,7 +47,7 @@ class File:
     def constant(self, at: TensorId) -> Any:
         if (data := self.module[at].data) is not None:
             return data
-        return self._model.params[plan_of(self._model).blueprint.keys[at]]
+        return plan_of(self._model).blueprint.unedited[at].data
 
     @functools.cached_property
     def state(self) -> State:
