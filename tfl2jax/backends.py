@@ -12,6 +12,7 @@ import jax
 import joblib
 from absl import logging
 
+from tfl2jax import codegen
 from tfl2jax.errors import BackendError, suggestion
 from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
 from tfl2jax.options import Options
@@ -56,6 +57,12 @@ class Backend:
         is_tuned = platform == "cpu" and self.id != "CpuRef"
         strategies = TUNED_CPU if is_tuned else PORTABLE
         return replace(strategies, fast_math=self.fast_math, in_float16=self.in_float16)
+
+    def regions(self, *, shares_cores: bool) -> Callable[[], codegen.Region] | None:
+        """Starts regions of generated code, where this backend has any."""
+        target = self.id == "CpuAcc" and not self.in_float16 and codegen.usable_target()
+        threads = 1 if shares_cores else self.threads or _core_count()
+        return functools.partial(codegen.Region, target, threads) if target else None
 
     @property
     def workers(self) -> int:

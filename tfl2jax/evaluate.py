@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,20 +12,19 @@ import numpy as np
 
 from tfl2jax import folding
 from tfl2jax.arrays import Array, is_symbolic, is_traced
+from tfl2jax.codegen import Region
 from tfl2jax.errors import InputError, LimitError, UnsupportedError, ValueNeededError
 from tfl2jax.ir import Graph, Module, Node, TensorId
-from tfl2jax.kernels import PORTABLE, Kernels
+from tfl2jax.kernels import Kernels
 from tfl2jax.ops import Rule
 from tfl2jax.ops.variables import State, variable_key
-from tfl2jax.passes import lookups, schedule, storage
+from tfl2jax.partition import Partition
+from tfl2jax.passes import fusion, schedule
 from tfl2jax.passes.state import stateful_nodes
 from tfl2jax.profiles import Profile
-from tfl2jax.quant import tables
 
 FAULT = ""
 """The entry of the state that numbers, from 1, the first check that has failed."""
-
-_ON_HOST = {"xp": np, "kernels": PORTABLE}
 
 
 class NodeError(InputError):
@@ -43,6 +42,8 @@ class Evaluator:
     prints_results: bool = False
     limits_loops: bool = True
     """Only where a loop that is cut short can raise an error."""
+    new_region: Callable[[], Region] | None = None
+    """Without it, XLA compiles every rule."""
     budget: folding.Budget = field(default_factory=folding.Budget)
 
     def graph(self, index: int) -> Graph:
@@ -55,7 +56,7 @@ class Evaluator:
         return not any(stateful_nodes(self.module, graph) for graph in graphs)
 
     def unchecked(self) -> "Evaluator":
-        return replace(self, faults=None)
+        return replace(self, faults=None, new_region=None)
 
     def __call__(self, graph: Graph, inputs: Sequence[Array | None], state: State) -> list[Array]:
         """The graph's outputs. An input that is `None` keeps the file's value."""
@@ -66,33 +67,23 @@ class Evaluator:
         given = {i: x for i, x in zip(graph.inputs, inputs, strict=True) if x is not None}
         keys = {i: variable_key(graph, i) for i, t in enumerate(graph.tensors) if t.is_variable}
         values.update({i: state.get(key) for i, key in keys.items()} | given)
-        stored, sources = storage.worth_storing(graph), lookups.sources(graph, self.profile)
-        tabulated: dict[int, Array] = {}
-        for node in graph.nodes:
-            rule = self.profile.rule_for(graph, node)
-            assert rule, "the support pass has seen this node"
-            with jax.named_scope(f"{rule.op}_{node.index}"), _blaming(graph, node, values):
-                if node in sources and is_traced(codes := values[sources[node]]):
-                    results = self._look_up(rule, graph, node, codes, tabulated)
-                else:
+        tasks = fusion.tasks(graph, self.profile)
+        partition = Partition(graph, tasks, values, self.new_region and self.new_region())
+        for place, task in enumerate(tasks):
+            node, rule = task
+            with _blaming(graph, node, values):
+                results: Sequence[Array] | None = partition.defer(task)
+            if results is None:
+                partition.close_before(place, task)
+                with jax.named_scope(f"{rule.op}_{node.index}"), _blaming(graph, node, values):
                     results = self._evaluate(rule, graph, node, values, state)
-                written = *node.outputs, *rule.with_role(node, "state")
-                for index, x in zip(written, results, strict=True):
-                    values[index] = self.kernels.materialize(x) if index in stored else x
-            if self.prints_results and any(map(is_traced, results)):
-                jax.debug.callback(functools.partial(print, graph.locate(node), sep="\n"), *results)
+            written = *node.outputs, *rule.with_role(node, "state")
+            values.update(zip(written, results, strict=True))
             state.update((keys[index], values[index]) for index in written if index in keys)
+            if self.prints_results and any(map(is_traced, results)) and node.inputs != node.outputs:
+                jax.debug.callback(functools.partial(print, graph.locate(node), sep="\n"), *results)
+        partition.close(len(tasks))
         return [_as_array(values[index], graph, index) for index in graph.outputs]
-
-    def _look_up(
-        self, rule: Rule, graph: Graph, node: Node, codes: Array, tabulated: dict[int, Array]
-    ) -> Sequence[Array]:
-        """Applies the rule to every code that there is. Later nodes build on its table."""
-        every = tables.every_code(codes.dtype)
-        operands = {index: tabulated.get(index, every) for index in node.operands}
-        (table,) = rule.apply(graph, node, operands, _ON_HOST)
-        tabulated[node.outputs[0]] = table
-        return [tables.at_codes(table, self.kernels.materialize(codes), codes.dtype)]
 
     def _evaluate(
         self, rule: Rule, graph: Graph, node: Node, values: dict[int, Array], state: State
@@ -109,11 +100,11 @@ class Evaluator:
             if self.budget.allows(rule, graph, node, values):
                 # What is known stays known, because a later op may need it for a shape.
                 with jax.ensure_compile_time_eval():
-                    results = rule.apply(graph, node, values, services | _ON_HOST)
+                    results = rule.apply(graph, node, values, services | fusion.ON_HOST)
                 return [x if is_traced(x) or isinstance(x, str) else np.asarray(x) for x in results]
             values = values | folding.deferred(rule, node, values)
         elif rule.symbolic and is_known and not is_symbolic(*map(values.get, static)):
-            results = rule.apply(graph, node, values, services | _ON_HOST)
+            results = rule.apply(graph, node, values, services | fusion.ON_HOST)
             return [_sizes(x, graph, index) for x, index in zip(results, node.outputs, strict=True)]
         if is_symbolic(*operands):
             dynamic = set(node.operands).difference(static)

@@ -31,6 +31,14 @@ class Window:
     def transposed(self) -> "Window":
         return Window(self.size[::-1], self.strides[::-1], self.dilations[::-1], self.padding)
 
+    def along_one(self, axis: int) -> "Window":
+        """The window that leaves all other axes as they are."""
+        size, strides, dilations = (
+            tuple(n if at == axis else 1 for at, n in enumerate(side))
+            for side in (self.size, self.strides, self.dilations)
+        )
+        return Window(size, strides, dilations, self.padding)
+
     @property
     def spans(self) -> tuple[int, ...]:
         return tuple((n - 1) * d + 1 for n, d in zip(self.size, self.dilations, strict=True))

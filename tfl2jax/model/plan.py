@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend
+from tfl2jax.codegen import Region
 from tfl2jax.errors import FormatError, InputError, UnsupportedError
 from tfl2jax.evaluate import FAULT, Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
@@ -143,6 +144,7 @@ class Plan:
         faults: list[str] | None = None,
         *,
         limits_loops: bool = True,
+        new_region: Callable[[], Region] | None = None,
     ) -> Evaluation:
         """One call of the graph, or of a part of it. Without `variables` it starts fresh."""
         values = [x.value if isinstance(x, Static) else x for x in inputs]
@@ -161,6 +163,8 @@ class Plan:
                 for i, x in zip(graph.inputs, values, strict=True)
             ]
             evaluator = replace(self._evaluator(leaves, kernels, faults), limits_loops=limits_loops)
+            if not evaluator.prints_results:
+                evaluator = replace(evaluator, new_region=new_region)
             results = evaluator(graph, values, current)
         fault = current.pop(FAULT, None)
         return Evaluation(

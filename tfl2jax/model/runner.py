@@ -189,7 +189,10 @@ class Runner:
     ) -> Trace:
         plan, backend = self.plan, self.plan.settings.backend
         kernels = replace(backend.kernels_on(backend.platform), sees_all_axes=not is_tiled)
-        evaluate = functools.partial(plan.evaluate, self.leaves, kernels, graph=segment.graph)
+        regions = backend.regions(shares_cores=is_tiled)
+        evaluate = functools.partial(
+            plan.evaluate, self.leaves, kernels, graph=segment.graph, new_region=regions
+        )
         return Trace(evaluate, (state, inputs), backend, plan.blueprint.compiler)
 
 

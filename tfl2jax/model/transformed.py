@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from tfl2jax import extension
 from tfl2jax.arrays import Array, is_traced, varying_like
 from tfl2jax.model import batching, tiling, weights
 from tfl2jax.model.plan import Evaluation, Plan
@@ -49,21 +50,29 @@ def known_if_small(x: Input) -> Input:
 def _evaluate(
     plan: Plan, leaves: Sequence[Array], mode: Mode, state: State | None, inputs: Sequence[Input]
 ) -> Evaluation:
-    def using(platform: str) -> Evaluation:
-        kernels = plan.settings.backend.kernels_on(platform)
-        once = functools.partial(plan.evaluate, leaves, kernels, limits_loops=False)
+    backend = plan.settings.backend
+    own = [x if is_traced(x) else None for x in leaves]
+
+    def using(
+        platform: str, regions: Any, given: Any, state: State | None, inputs: Sequence[Input]
+    ) -> Evaluation:
+        weights = [leaf if x is None else x for x, leaf in zip(given, known, strict=True)]
+        kernels = backend.kernels_on(platform)
+        once = functools.partial(
+            plan.evaluate, weights, kernels, limits_loops=False, new_region=regions
+        )
 
         def plain(inputs: Sequence[Input]) -> list[Array]:
             return once(None, inputs).results
 
         # With several devices the caller may have sharded the batch, which a loop would undo.
-        is_one_cpu = platform == "cpu" and jax.device_count() == 1
-        may_tile = is_one_cpu and not (is_traced(*leaves) or plan.needs_64_bits)
+        is_one_cpu = platform == "cpu" and jax.device_count() == 1 and not regions
+        may_tile = is_one_cpu and not (is_traced(*weights) or plan.needs_64_bits)
         fresh = tiling.tiled_under_vmap(plain, plan.graph) if may_tile else plain
         if mode == "once":
             return Evaluation(fresh(inputs), None, None) if state is None else once(state, inputs)
         if mode == "scanned":
-            start = varying_like(state, state, inputs, leaves)
+            start = varying_like(state, state, inputs, weights)
             last, results = lax.scan(lambda state, x: once(state, x)[1::-1], start, inputs)
             return Evaluation(results, last, None)
         samples = jax.tree.map(lambda x: x[:, None], inputs)
@@ -71,11 +80,21 @@ def _evaluate(
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), samples)
         return Evaluation(batching.drop_batch_axes(plan, one, results), None, None)
 
-    # The platform is only known when the caller's program is lowered.
-    evaluation: Evaluation = lax.platform_dependent(
-        cpu=functools.partial(using, "cpu"), default=functools.partial(using, "other")
+    def portable(*arguments: Any) -> Evaluation:
+        # The platform is only known when the caller's program is lowered.
+        with jax.enable_x64(plan.needs_64_bits):
+            evaluation: Evaluation = lax.platform_dependent(
+                cpu=functools.partial(using, "cpu", None, *arguments),
+                default=functools.partial(using, "other", None, *arguments),
+            )
+        return evaluation
+
+    known = [None if is_traced(x) else x for x in leaves]
+    if not (regions := backend.regions(shares_cores=False)):
+        return portable(own, state, inputs)
+    return extension.on_one_cpu(
+        functools.partial(using, "cpu", regions), portable, own, state, inputs
     )
-    return evaluation
 
 
 def _with_traced_leaves(plan: Plan) -> Callable[..., Evaluation]:

@@ -154,6 +154,7 @@ def op(
     when: Callable[[Graph, Node], bool] | None = None,
     unless: Objection | None = None,
     facts: Facts = MIXES_SAMPLES,
+    registry: dict[str, list[Rule]] = RULES,
     **fixed: Any,
 ) -> Callable[[F], F]:
     """Registers a rule. `signatures` explains the notation; `T` and `U` list a variable's kinds.
@@ -168,10 +169,10 @@ def op(
     declared = raw, symbolic, ignores.split(), only or {}, when, unless, facts
 
     def register(function: F) -> F:
-        RULES[name].append(
+        registry[name].append(
             Rule(name, functools.partial(function, **fixed), inputs, outputs, *declared)
         )
-        RULES[name].sort(key=lambda rule: rule.when is None)
+        registry[name].sort(key=lambda rule: rule.when is None)
         return function
 
     return register

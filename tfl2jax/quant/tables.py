@@ -20,8 +20,7 @@ def look_up(table: Array, index: Array) -> Array:
     """`table[index]`, for int32 indices that are known to lie inside it."""
     if (xp := namespace(index)) is np:
         return table[index]
-    entries = xp.asarray(table).at[index.ravel()]  # XLA's loop is tightest along a single axis.
-    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False).reshape(index.shape)
+    return xp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def every_code(dtype: np.dtype[Any]) -> Array:

@@ -1,0 +1,8 @@
+"""Fused CPU kernels, generated from the traced rules. docs/architecture.md follows a call through it."""
+
+from tfl2jax.codegen.equations import Value
+from tfl2jax.codegen.regions import Region
+from tfl2jax.codegen.selftest import usable_target
+from tfl2jax.codegen.targets import Target
+
+__all__ = ["Region", "Target", "Value", "usable_target"]

@@ -1,0 +1,312 @@
+"""Builds expressions. On the way it folds constants, works out bounds, and simplifies.
+
+No step here changes a value: integers wrap round as in XLA, and floats are never reassociated.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfl2jax.codegen.expressions import (
+    ANYTHING,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    Bounds,
+    Expr,
+    bounds_of,
+    constant,
+    lane_type,
+    scalar,
+    shape_of,
+    union,
+)
+from tfl2jax.quant import fixed_point
+
+Operand = Expr | int | float
+DOTS = "dot_pairs", "dot_bytes"
+"""Operations that add some products to their first operand."""
+
+
+def _at_corners(function: Callable[..., Any]) -> Callable[..., Bounds]:
+    """The bounds of a function that is monotonic in each operand."""
+
+    def bounds(*operands: Bounds) -> Bounds:
+        results = [function(*corner) for corner in itertools.product(*operands)]
+        return min(results), max(results)
+
+    return bounds
+
+
+def _of_and(*operands: Bounds) -> Bounds:
+    limits = [high for low, high in operands if low >= 0]
+    if limits:
+        return 0, min(limits)
+    low, high = union(operands)
+    return -(1 << (~low).bit_length()), max(high, 0)
+
+
+def _of_abs(x: Bounds) -> Bounds:
+    return max(x[0], -x[1], 0), max(-x[0], x[1])
+
+
+def _of_rounding(x: Bounds) -> Bounds:
+    return math.floor(x[0]), math.ceil(x[1])
+
+
+def _unknown(*_: Bounds) -> Bounds:
+    return ANYTHING
+
+
+class Operation(NamedTuple):
+    fold: Callable[..., Any]
+    bounds: Callable[..., Bounds] = _unknown
+
+
+COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
+OPERATIONS = {
+    "add": Operation(np.add, _at_corners(operator.add)),
+    "sub": Operation(np.subtract, _at_corners(operator.sub)),
+    "mul": Operation(np.multiply, _at_corners(operator.mul)),
+    "div": Operation(np.divide),
+    "mulhi": Operation(fixed_point.high_word, _at_corners(lambda a, b: a * b >> 32)),
+    "min": Operation(np.minimum, _at_corners(min)),
+    "max": Operation(np.maximum, _at_corners(max)),
+    "and": Operation(np.bitwise_and, _of_and),
+    "or": Operation(np.bitwise_or),
+    "xor": Operation(np.bitwise_xor),
+    "shl": Operation(np.left_shift, _at_corners(operator.lshift)),
+    "shr": Operation(np.right_shift, _at_corners(operator.rshift)),
+    "clz": Operation(fixed_point.leading_zeros, lambda _: (0, 32)),
+    "abs": Operation(np.abs, _of_abs),
+    "sqrt": Operation(np.sqrt),
+    "floor": Operation(np.floor, _of_rounding),
+    "ceil": Operation(np.ceil, _of_rounding),
+    "round": Operation(fixed_point.round_away, _of_rounding),
+    "roundeven": Operation(np.rint, _of_rounding),
+    **{name: Operation(getattr(operator, name)) for name in COMPARISONS},
+}
+_COMMUTATIVE = frozenset(["add", "mul", "mulhi", "min", "max"])
+
+
+def _as_expressions(operands: Sequence[Operand]) -> list[Expr]:
+    dtype = next(x.dtype for x in operands if isinstance(x, Expr))
+    return [x if isinstance(x, Expr) else scalar(x, dtype) for x in operands]
+
+
+def folded(function: Callable[..., Any], dtype: np.dtype[Any], *operands: Expr) -> Expr:
+    with np.errstate(all="ignore"):
+        result = np.asarray(function(*(x.values for x in operands))).astype(dtype)
+    return constant(result, shape_of(operands))
+
+
+def _checked(bounds: Bounds, dtype: np.dtype[Any]) -> Bounds:
+    """Bounds from exact arithmetic, given that integers wrap round and floats are rounded."""
+    low, high = bounds
+    if dtype.kind == "f":
+        is_moderate = max(-low, high) < 1e30
+        return (low - abs(low) / 2**20, high + abs(high) / 2**20) if is_moderate else ANYTHING
+    widest = bounds_of(dtype)
+    return bounds if widest[0] <= low and high <= widest[1] else widest
+
+
+def apply(op: str, *given: Operand) -> Expr:
+    """One of `OPERATIONS`. The amount of a shift must be in range: see `shift`."""
+    operands, operation = _as_expressions(given), OPERATIONS[op]
+    dtype = BOOL if op in COMPARISONS else operands[0].dtype
+    if all(x.is_constant for x in operands):
+        return folded(operation.fold, dtype, *operands)
+    if op in _COMMUTATIVE and operands[0].is_constant:
+        operands.reverse()
+    is_bounded = all(math.isfinite(x.bounds[1]) for x in operands)
+    exact = operation.bounds(*(x.bounds for x in operands)) if is_bounded else ANYTHING
+    plain = Expr(op, dtype, _checked(exact, dtype), tuple(operands))
+    if op in ("min", "max"):
+        return _extremum(plain)
+    if dtype.kind == "i" and op in _INTEGER_RULES and (simpler := _INTEGER_RULES[op](*operands)):
+        (low, high), (other_low, other_high) = simpler.bounds, plain.bounds
+        simpler.bounds = max(low, other_low), min(high, other_high)
+        return simpler
+    return plain
+
+
+add, sub, mul, div = (functools.partial(apply, op) for op in ("add", "sub", "mul", "div"))
+
+
+def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
+    return apply("min", apply("max", x, low), high)
+
+
+def _extremum(plain: Expr) -> Expr:
+    a, b = plain.operands
+    for lower, upper in ((a, b), (b, a)):
+        if lower.bounds[1] <= upper.bounds[0]:
+            return lower if plain.op == "min" else upper
+    return plain
+
+
+def _offset(x: Expr) -> tuple[Expr, Expr] | None:
+    """The two parts of `x + constant`."""
+    is_offset = x.op == "add" and x.operands[1].is_constant
+    return (x.operands[0], x.operands[1]) if is_offset else None
+
+
+def sum_bounds(*terms: Expr) -> Bounds:
+    return sum(x.bounds[0] for x in terms), sum(x.bounds[1] for x in terms)
+
+
+def _cannot_wrap(*terms: Expr) -> bool:
+    bounds = sum_bounds(*terms)
+    return _checked(bounds, terms[0].dtype) == bounds
+
+
+def _add_integers(a: Expr, b: Expr) -> Expr | None:
+    """Constants move outward through sums, where they meet, and inward through all else."""
+    if b.bounds == (0, 0):
+        return a
+    if parts := _offset(a):
+        return add(parts[0], add(parts[1], b)) if b.is_constant else add(add(parts[0], b), parts[1])
+    if parts := _offset(b):
+        return add(add(a, parts[0]), parts[1])
+    if not b.is_constant:
+        return None
+    if a.op in ("min", "max"):
+        is_free = all(_absorbs_constants(x) for x in a.operands[1:])
+        if is_free and all(_cannot_wrap(x, b) for x in a.operands):
+            return apply(a.op, *(add(x, b) for x in a.operands))
+    if a.op == "shr":
+        return _add_before_shifting(*a.operands, b)
+    if a.op in DOTS:
+        return dot(a.op, add(a.operands[0], b), a.operands[1:], sum_bounds(a, b))
+    return None
+
+
+def _add_before_shifting(x: Expr, amount: Expr, term: Expr) -> Expr | None:
+    """A zero point then joins the constant that rounds."""
+    if not (amount.is_constant and _offset(x)):
+        return None
+    if max(map(abs, term.bounds)) << amount.bounds[1] >= 2**30:
+        return None
+    scaled = apply("shl", term, amount)
+    return apply("shr", add(x, scaled), amount) if _cannot_wrap(x, scaled) else None
+
+
+def dot(op: str, start: Expr, factors: Sequence[Expr], bounds: Bounds) -> Expr:
+    return Expr(op, INT32, _checked(bounds, INT32), (start, *factors))
+
+
+def _absorbs_constants(x: Expr) -> bool:
+    return x.is_constant or _offset(x) is not None
+
+
+def _subtract_integers(a: Expr, b: Expr) -> Expr | None:
+    return add(a, sub(0, b)) if b.is_constant else None
+
+
+def _shift_integers(a: Expr, amount: Expr) -> Expr | None:
+    return a if amount.bounds == (0, 0) else None
+
+
+def _shift_left(a: Expr, amount: Expr) -> Expr | None:
+    if a.op == "shl" and a.operands[1].bounds[1] + amount.bounds[1] < 32:
+        return apply("shl", a.operands[0], add(a.operands[1], amount))
+    return _shift_integers(a, amount)
+
+
+_INTEGER_RULES: dict[str, Callable[..., Expr | None]] = {
+    "add": _add_integers,
+    "sub": _subtract_integers,
+    "mul": lambda a, b: a if b.bounds == (1, 1) else None,
+    "shl": _shift_left,
+    "shr": _shift_integers,
+}
+
+
+def shift(op: str, x: Expr, amount: Expr) -> Expr:
+    """As in XLA, an amount that is negative or too large shifts every bit out."""
+    most = 8 * x.dtype.itemsize - 1
+    if amount.lies_in((0, most)):
+        return apply(op, x, amount)
+    safe = clamp(amount, 0, most)
+    all_out = 0 if op == "shl" else apply("shr", x, most)
+    return where(apply("eq", safe, amount), apply(op, x, safe), all_out)
+
+
+def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    a, b = _as_expressions([if_true, if_false])
+    if condition.op == "scalar":
+        return a if condition.value else b
+    if condition.is_constant and a.is_constant and b.is_constant:
+        return folded(np.where, a.dtype, condition, a, b)
+    return Expr("select", a.dtype, union([a.bounds, b.bounds]), (condition, a, b))
+
+
+def wrapped(x: Expr, dtype: np.dtype[Any]) -> Expr:
+    """Keeps the bits that a narrow integer type has."""
+    low, high = bounds_of(dtype)
+    if dtype == x.dtype or x.lies_in((low, high)):
+        return x
+    return add(apply("and", sub(x, low), high - low), low)
+
+
+def cast(x: Expr, dtype: np.dtype[Any]) -> Expr:
+    """As in XLA: integers wrap round, and floats saturate, with NaN as zero."""
+    if dtype == BOOL:
+        return x if x.dtype == BOOL else apply("ne", x, 0)
+    if x.dtype.kind == "f" and dtype.kind != "f":
+        return _saturated(x, dtype)
+    if dtype == FLOAT32 and x.op == "div" and all(narrow := list(map(_as_float32, x.operands))):
+        return div(*narrow)  # Rounding twice cannot change a quotient.
+    return wrapped(convert(x, lane_type(dtype)), dtype)
+
+
+def convert(x: Expr, dtype: np.dtype[Any]) -> Expr:
+    """A float must lie within the integer type."""
+    if x.dtype == dtype:
+        return x
+    if x.is_constant:
+        return folded(np.asarray, dtype, x)
+    if x.op == "convert" and x.operands[0].dtype == dtype == INT32 and x.dtype != FLOAT32:
+        return x.operands[0]
+    is_cut = dtype.kind == "i" and math.isfinite(x.bounds[1])
+    bounds = _of_rounding(x.bounds) if is_cut else x.bounds
+    return Expr("convert", dtype, _checked(bounds, dtype), (x,))
+
+
+def _as_float32(x: Expr) -> Expr | None:
+    if x.is_constant:
+        narrow = convert(x, FLOAT32)
+        return narrow if np.array_equal(*np.broadcast_arrays(narrow.values, x.values)) else None
+    return x.operands[0] if x.op == "convert" and x.operands[0].dtype == FLOAT32 else None
+
+
+def _saturated(x: Expr, dtype: np.dtype[Any]) -> Expr:
+    low, high = bounds_of(dtype)
+    if x.lies_in((low, high)):
+        return convert(x, lane_type(dtype))
+    last_below = np.nextafter(x.dtype.type(high + 1), x.dtype.type(0))
+    inside = convert(clamp(where(apply("eq", x, x), x, 0), low, last_below), lane_type(dtype))
+    inside.bounds = low, high
+    return inside if last_below >= high else where(apply("ge", x, high + 1), high, inside)
+
+
+def divide_integers(a: Expr, b: Expr) -> Expr:
+    """Toward zero. Vector units only divide floats, and float64 is exact for int32."""
+    quotient = div(convert(a, FLOAT64), convert(b, FLOAT64))
+    if b.bounds[0] > 0:
+        quotient.bounds = min(a.bounds[0], 0), max(a.bounds[1], 0)
+    return cast(quotient, INT32)
+
+
+def power_of_two(exponent: Expr) -> Expr:
+    """As a float32, for an int32 from -126 to 127."""
+    bits = apply("shl", add(exponent, 127), 23)
+    if bits.is_constant:
+        return folded(lambda values: values.view(FLOAT32), FLOAT32, bits)
+    return Expr("bitcast", FLOAT32, ANYTHING, (bits,))

@@ -1,0 +1,153 @@
+"""The vector instructions for each operation of an expression."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tfl2jax.codegen import memory
+from tfl2jax.codegen.assembly import Function, Value, literal, overload, scalar_type
+from tfl2jax.codegen.expressions import BOOL, Expr
+from tfl2jax.codegen.targets import Target
+
+_ON_INTEGERS = {
+    **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
+    **{op: f"icmp s{op}" for op in ("lt", "le", "gt", "ge")},
+    "eq": "icmp eq",
+    "ne": "icmp ne",
+    "shr": "ashr",
+}
+# XLA too may fuse a product with a sum. Where that would change a code, the rules prevent it.
+_ON_FLOATS = {
+    **{op: f"f{op} contract" for op in ("add", "sub", "mul")},
+    **{op: f"fcmp o{op}" for op in ("lt", "le", "gt", "ge", "eq")},
+    "ne": "fcmp une",
+    "div": "fdiv",
+}
+
+
+def emit(code: Function, target: Target, x: Expr, operands: Sequence[Value]) -> Value:
+    is_float = x.operands[-1].dtype.kind == "f"
+    if instruction := (_ON_FLOATS if is_float else _ON_INTEGERS).get(x.op):
+        return code.binary(instruction, *operands)
+    match x.op:
+        case "select":
+            return code.select(*operands)
+        case "convert":
+            return _convert(code, x, *operands)
+        case "bitcast":
+            return code.cast("bitcast", operands[0], scalar_type(x.dtype))
+        case "min" | "max":
+            may_be_nan = not math.isfinite(x.operands[1].bounds[1])
+            return extremum(code, x.op, operands[0], operands[1], may_be_nan=may_be_nan)
+        case "mulhi":
+            a, b = (code.cast("sext", operand, "i64") for operand in operands)
+            return code.cast("trunc", code.binary("lshr", code.binary("mul", a, b), 32), "i32")
+        case "dot_pairs":
+            return dot_pairs(code, target, *operands)
+        case "abs" if is_float:
+            return code.intrinsic("fabs", *operands)
+        case "abs" | "clz":
+            return code.intrinsic("abs" if x.op == "abs" else "ctlz", operands[0], literal(0, "i1"))
+    return code.intrinsic(x.op, *operands)
+
+
+def _convert(code: Function, x: Expr, operand: Value) -> Value:
+    old, new, scalar = x.operands[0].dtype, x.dtype, scalar_type(x.dtype)
+    if old == BOOL:
+        return code.cast("uitofp" if new.kind == "f" else "zext", operand, scalar)
+    if old.kind != new.kind:
+        return (
+            code.cast("sitofp", operand, scalar)
+            if new.kind == "f"
+            else _frozen(code, code.cast("fptosi", operand, scalar))
+        )
+    narrowing, widening = ("fptrunc", "fpext") if new.kind == "f" else ("trunc", "sext")
+    return code.cast(widening if new.itemsize > old.itemsize else narrowing, operand, scalar)
+
+
+def _frozen(code: Function, x: Value) -> Value:
+    """Some value, even in a lane where LLVM would be free to assume anything."""
+    return code.pure(f"freeze {x}", x.scalar, x.lanes)
+
+
+def nearest_integer(code: Function, x: Value) -> Value:
+    name = f"llvm.lrint.{overload('i32', x.lanes)}.{overload(x.scalar, x.lanes)}"
+    return code.call(name, [x], "i32", x.lanes)
+
+
+def extremum(code: Function, op: str, a: Value, b: Value, *, may_be_nan: bool = True) -> Value:
+    """A NaN wins. The caller may know that `b` is none."""
+    if a.scalar.startswith("i"):
+        return code.intrinsic(f"s{op}", a, b)
+    best = code.select(code.binary("fcmp ogt" if op == "max" else "fcmp olt", b, a), b, a)
+    return code.select(code.binary("fcmp uno", b, b), b, best) if may_be_nan else best
+
+
+def combine(code: Function, op: str, a: Value, b: Value) -> Value:
+    if op != "add":
+        return extremum(code, op, a, b)
+    return code.binary((_ON_INTEGERS if a.scalar.startswith("i") else _ON_FLOATS)[op], a, b)
+
+
+def _of_target(
+    code: Function, name: str | None, operands: Sequence[Value], scalar: str, lanes: int
+) -> Value:
+    assert name
+    return code.call(f"llvm.{name}", operands, scalar, lanes)
+
+
+def dot_bytes(code: Function, target: Target, sums: Value, x: Value, weights: Value) -> Value:
+    # Older LLVM takes words here, and newer LLVM upgrades such a call.
+    factors = (code.cast("bitcast", side, "i32", target.lanes) for side in (x, weights))
+    return _of_target(code, target.dot_bytes, [sums, *factors], "i32", target.lanes)
+
+
+def dot_pairs(code: Function, target: Target, sums: Value, a: Value, b: Value) -> Value:
+    if target.dot_pairs:
+        return _of_target(code, target.dot_pairs, [sums, a, b], "i32", target.lanes)
+    halves = [code.cast("bitcast", side, "i16", 2 * target.lanes) for side in (a, b)]
+    return code.binary(
+        "add", sums, _of_target(code, target.multiply_pairs, halves, "i32", target.lanes)
+    )
+
+
+def narrow(code: Function, target: Target, group: Sequence[Value]) -> Value:
+    """Up to four vectors of int32 as one of uint8, saturating."""
+    a, b, c, d = [*group, *[group[-1]] * 3][:4] if len(group) > 2 else [group[0], group[-1]] * 2
+    lanes = target.lanes
+    halves = [
+        _of_target(code, target.narrow_words, pair, "i16", 2 * lanes) for pair in ((a, b), (c, d))
+    ]
+    words = code.cast(
+        "bitcast", _of_target(code, target.narrow_halves, halves, "i8", 4 * lanes), "i32", lanes
+    )
+    in_order = [4 * turn + vector for vector in range(4) for turn in range(lanes // 4)]
+    return code.cast("bitcast", code.shuffle(words, None, in_order), "i8", 4 * lanes)
+
+
+def permute(code: Function, target: Target, table: Value, index: Value) -> Value:
+    """Looks bytes up in a table of four vectors."""
+    a, b, c, d = (code.load(code.at(table, n * index.lanes), "i8", index.lanes) for n in range(4))
+    lower, upper = (
+        _of_target(code, target.permute_bytes, [first, index, second], "i8", index.lanes)
+        for first, second in ((a, b), (c, d))
+    )
+    return code.select(code.binary("icmp slt", index, 0), upper, lower)
+
+
+def look_up(code: Function, table: Value, entries: NDArray[Any], index: Value) -> Value:
+    """Lanes that are left over hold any index."""
+    last = literal(len(entries) - 1, "i32", index.lanes)
+    inside = code.intrinsic("umin", _frozen(code, index), last)
+    return memory.gather(code, table, inside, scalar_type(entries.dtype))
+
+
+def multiply_add(
+    code: Function, target: Target, word: int, sums: Value, x: Value, w: Value
+) -> Value:
+    """Each lane of both factors holds so many terms."""
+    if word == 1:
+        return code.intrinsic("fma", x, w, sums)
+    return (dot_bytes if word == 4 else dot_pairs)(code, target, sums, x, w)

@@ -1,0 +1,352 @@
+"""One function for each JAX primitive that generated code covers, from tensors to a tensor."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tfl2jax.codegen import algebra, elementwise, expressions, schedule, sums, views
+from tfl2jax.codegen.equations import Equation, Value
+from tfl2jax.codegen.expressions import BYTE, INT32, Expr, Product
+from tfl2jax.codegen.schedule import BYTE_BIAS, INT8, UINT8, Reduction, Schedule, Tensor
+from tfl2jax.codegen.targets import Target
+from tfl2jax.codegen.views import Access, Shape, View, reshaping
+from tfl2jax.kernels import Window
+
+F = TypeVar("F", bound=Callable[..., Tensor])
+
+_TYPES = frozenset(map(np.dtype, "? i1 u1 i2 u2 i4 i8 f4 f8".split()))
+_UNROLLED_TERMS, _UNROLLED_PRODUCTS = 16, 64
+_COMBINATIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
+
+_RULES: dict[str, Callable[..., Tensor]] = {}
+_CONDITIONS: dict[str, Callable[[Equation], bool]] = {}
+RESHAPES = frozenset(["reshape", "squeeze"])
+_MOVES = RESHAPES | {"broadcast_in_dim", "transpose", "slice", "rev"}
+
+
+def _lowers(
+    *primitives: str, when: Callable[[Equation], bool] = lambda _: True
+) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        _RULES.update(dict.fromkeys(primitives, function))
+        _CONDITIONS.update(dict.fromkeys(primitives, when))
+        return function
+
+    return register
+
+
+def is_covered(equation: Equation) -> bool:
+    values = *equation.operands, *equation.results
+    has_kernel = equation.primitive in _RULES and _CONDITIONS[equation.primitive](equation)
+    return has_kernel and all(map(can_hold, values))
+
+
+def can_hold(x: Value) -> bool:
+    return x.dtype in _TYPES and all(isinstance(size, int) and size for size in x.shape)
+
+
+def is_fused(equation: Equation) -> bool:
+    """Whether its operands are computed by the same kernel as its result."""
+    name = equation.primitive
+    is_look_up = name == "gather" and not equation.operands[1].is_constant
+    return name in elementwise.PRIMITIVES or name in _MOVES or is_look_up
+
+
+class Lowering(Schedule):
+    def __init__(self, target: Target):
+        super().__init__()
+        self.target = target
+
+    def __call__(self, equation: Equation, operands: Sequence[Tensor]) -> Tensor:
+        return _RULES[equation.primitive](self, equation, *operands)
+
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.shape == shape:
+            return self.lazy(x)
+        if math.prod(x.shape) == math.prod(shape):
+            return self.reshape(x, shape)
+        return self.settle(x).moved(shape, lambda view: view.broadcast(shape))
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if not all(source.can_reshape(shape) for source in expressions.accesses(self.lazy(x).expr)):
+            if x.expr.is_constant:
+                values = np.broadcast_to(x.expr.values, x.shape).reshape(shape)
+                return Tensor(shape, x.dtype, expressions.constant(values, shape))
+            self.copy(x)
+        return x.moved(shape, reshaping(shape))
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        shape = tuple(x.shape[axis] for axis in order)
+        long_axes = [axis for axis in order if x.shape[axis] > 1]
+        if long_axes == sorted(long_axes):
+            return self.reshape(x, shape)
+        return self.without_product(x).moved(shape, lambda view: view.transposed(order))
+
+    def slice(
+        self, x: Tensor, start: Sequence[int], shape: Shape, steps: Sequence[int] = ()
+    ) -> Tensor:
+        return self.without_product(x).moved(shape, lambda view: view.sliced(start, shape, steps))
+
+    def combine(self, x: Tensor, op: str, axes: int) -> Tensor:
+        """Reduces so many last axes."""
+        x, kept = self.without_product(x), len(x.shape) - axes
+        shape, count = x.shape[:kept], math.prod(x.shape[kept:])
+        if count > (_UNROLLED_PRODUCTS if x.expr.op == "mul" and axes > 1 else _UNROLLED_TERMS):
+            return self.reduce(x, Reduction(op, axes))
+        rows, *others = [size for size in x.shape[kept:] if size > 1] or [1]
+        positions = list(itertools.product(*map(range, x.shape[kept:])))
+        terms = [
+            expressions.moved(x.expr, functools.partial(View.fixed, position=at))
+            for at in positions
+        ]
+        if op != "add":
+            return Tensor(
+                shape, x.dtype, functools.reduce(functools.partial(algebra.apply, op), terms)
+            )
+        columns = [terms[start :: count // rows] for start in range(math.prod(others))]
+        total = sums.total(columns, has_byte_dot=bool(self.target.dot_bytes))
+        return Tensor(shape, x.dtype, algebra.wrapped(total, x.dtype))
+
+    def combine_rows(self, x: Tensor, op: str) -> Tensor:
+        """Reduces a last axis whose values lie side by side: first into the lanes of vectors."""
+        *lead, count = x.shape
+        lanes = self.target.lanes
+        width = next((n for n in (4 * lanes, lanes) if count >= 2 * n), None)
+        if width is None:
+            return self.combine(x, op, 1)
+        (runs, rest), origin = divmod(count, width), [0] * len(lead)
+        whole = self.reshape(
+            self.slice(x, [*origin, 0], (*lead, runs * width)), (*lead, runs, width)
+        )
+        by_lane = self.transpose(whole, [*range(len(lead)), len(lead) + 1, len(lead)])
+        result = self.combine_rows(self.reduce(by_lane, Reduction(op, 1)), op)
+        if rest:
+            tail = self.combine_rows(self.slice(x, [*origin, count - rest], (*lead, rest)), op)
+            result.expr = algebra.wrapped(algebra.apply(op, result.expr, tail.expr), x.dtype)
+        return result
+
+
+@_lowers(*elementwise.PRIMITIVES, when=elementwise.is_covered)
+def _elementwise(to: Lowering, equation: Equation, *operands: Tensor) -> Tensor:
+    (result,) = equation.results
+    spread = [to.broadcast(x, result.shape) for x in operands]
+    to.keep_one_product(spread)
+    return Tensor(
+        result.shape, result.dtype, elementwise.expression(equation, [x.expr for x in spread])
+    )
+
+
+@_lowers("iota")
+def _iota(_: Lowering, equation: Equation) -> Tensor:
+    (result,), axis = equation.results, equation.params["dimension"]
+    counts = np.arange(result.shape[axis], dtype=result.dtype).reshape(
+        -1, *[1] * (result.ndim - 1 - axis)
+    )
+    return Tensor(result.shape, result.dtype, expressions.constant(counts, result.shape))
+
+
+@_lowers(*RESHAPES, when=lambda e: e.primitive == "squeeze" or e.params["dimensions"] is None)
+def _reshape(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
+    return to.reshape(x, equation.results[0].shape)
+
+
+@_lowers("broadcast_in_dim")
+def _broadcast(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
+    shape = equation.results[0].shape
+    sizes = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
+    aligned = to.reshape(x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
+    return to.broadcast(aligned, shape)
+
+
+@_lowers("transpose")
+def _transpose(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
+    return to.transpose(x, equation.params["permutation"])
+
+
+@_lowers("slice")
+def _slice(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
+    start, steps = (
+        list(map(int, equation.params[key] or ())) for key in ("start_indices", "strides")
+    )
+    return to.slice(x, start, equation.results[0].shape, steps)
+
+
+@_lowers("rev")
+def _reverse(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
+    steps = [-1 if axis in equation.params["dimensions"] else 1 for axis in range(len(x.shape))]
+    start = [size - 1 if step < 0 else 0 for size, step in zip(x.shape, steps, strict=True)]
+    return to.slice(x, start, x.shape, steps)
+
+
+def _write_part(to: Lowering, x: Tensor, whole: Access, start: Sequence[int]) -> None:
+    to.write(x, whole.moved(lambda view: view.sliced(start, x.shape)))
+
+
+def _assembled(whole: Access, parts: Sequence[Tensor]) -> Tensor:
+    bounds, dtype = expressions.union([x.expr.bounds for x in parts]), parts[0].dtype
+    return Tensor(whole.view.shape, dtype, schedule.loaded(whole, dtype, bounds))
+
+
+@_lowers("concatenate")
+def _concatenate(to: Lowering, equation: Equation, *parts: Tensor) -> Tensor:
+    (result,), axis = equation.results, equation.params["dimension"]
+    whole, start = schedule.scratch(result.shape, result.dtype), [0] * result.ndim
+    for x in parts:
+        _write_part(to, x, whole, start)
+        start[axis] += x.shape[axis]
+    return _assembled(whole, parts)
+
+
+def _pads_edges(equation: Equation) -> bool:
+    config = zip(equation.params["padding_config"], equation.operands[0].shape, strict=True)
+    return all(
+        not between and size + min(low, 0) + min(high, 0) > 0
+        for (low, high, between), size in config
+    )
+
+
+@_lowers("pad", when=_pads_edges)
+def _pad(to: Lowering, equation: Equation, x: Tensor, fill: Tensor) -> Tensor:
+    """Whatever computes `x` writes it straight between the borders."""
+    shape = equation.results[0].shape
+    lows, highs, _ = np.array(equation.params["padding_config"], np.int64).reshape(-1, 3).T
+    if min([0, *lows, *highs]) < 0:
+        kept = x.shape + lows.clip(None, 0) + highs.clip(None, 0)
+        x = to.slice(x, (-lows).clip(0).tolist(), tuple(kept.tolist()))
+    if x.shape == shape:
+        return Tensor(shape, x.dtype, to.lazy(x).expr)
+    whole, origin = schedule.scratch(shape, x.dtype), lows.clip(0).tolist()
+    _write_part(to, x, whole, origin)
+    for axis, (low, size) in enumerate(zip(origin, x.shape, strict=True)):
+        for start, stop in ((0, low), (low + size, shape[axis])):
+            if stop > start:
+                border = to.broadcast(fill, (*x.shape[:axis], stop - start, *shape[axis + 1 :]))
+                _write_part(
+                    to, border, whole, [*origin[:axis], start, *[0] * (len(shape) - axis - 1)]
+                )
+    return _assembled(whole, [x, fill])
+
+
+@_lowers(*_COMBINATIONS, when=lambda e: e.operands[0].dtype.kind != "b")
+def _reduce(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
+    op, axes = _COMBINATIONS[equation.primitive], sorted(equation.params["axes"])
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    long_axes = [axis for axis, size in enumerate(x.shape) if size > 1]
+    is_along_rows = long_axes and long_axes[-1] in axes
+    x, shape = to.transpose(to.without_product(x), kept + axes), equation.results[0].shape
+    if is_along_rows and math.prod(x.shape[len(kept) :]) > _UNROLLED_PRODUCTS // 2:
+        rows = (*shape, math.prod(x.shape[len(kept) :]))
+        if all(source.can_reshape(rows) for source in expressions.accesses(x.expr)):
+            return to.combine_rows(to.reshape(x, rows), op)
+    return to.combine(x, op, len(axes))
+
+
+def _taken_axis(equation: Equation) -> int | None:
+    """The axis, if a gather is what `take` makes of indices that are clipped or inside."""
+    (x, indices), numbers = equation.operands, equation.params["dimension_numbers"]
+    if len(numbers.start_index_map) != 1 or numbers.operand_batching_dims:
+        return None
+    (axis,), rank = numbers.start_index_map, indices.ndim - 1
+    is_take = (
+        numbers.collapsed_slice_dims == (axis,)
+        and equation.params["slice_sizes"] == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        and numbers.offset_dims == (*range(axis), *range(axis + rank, x.ndim + rank - 1))
+        and equation.params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS")
+    )
+    return axis if is_take else None
+
+
+def _is_plain_gather(equation: Equation) -> bool:
+    x, indices = equation.operands
+    is_table = (
+        x.data is not None and x.ndim == 1 and (x.dtype.itemsize <= 4 and x.dtype.kind != "b")
+    )
+    has_fixed_order = indices.is_constant and indices.ndim == 2
+    return (
+        indices.dtype == INT32
+        and _taken_axis(equation) is not None
+        and (is_table or has_fixed_order)
+    )
+
+
+@_lowers("gather", when=_is_plain_gather)
+def _gather(to: Lowering, equation: Equation, x: Tensor, indices: Tensor) -> Tensor:
+    shape, axis = equation.results[0].shape, _taken_axis(equation) or 0
+    index = algebra.clamp(to.reshape(indices, indices.shape[:-1]).expr, 0, x.shape[axis] - 1)
+    if (table := equation.operands[0].data) is not None and table.ndim == 1:
+        return Tensor(shape, x.dtype, _look_up(to.target, table, index, shape))
+    order = index.values.astype(np.int64).reshape(-1, *[1] * (len(shape) - 1 - axis))
+
+    def taken(source: Access) -> Access:
+        strides = list(source.view.strides)
+        offsets, strides[axis] = order * strides[axis], 0
+        view = View.of(shape, strides, source.view.offset)
+        return Access(source.buffer, view, (views.constant_access(offsets, shape),))
+
+    if any(source.shifts for source in expressions.accesses(to.settle(x).expr)):
+        to.copy(x)
+    return Tensor(shape, x.dtype, expressions.with_accesses(x.expr, taken))
+
+
+def _look_up(target: Target, table: Any, index: Expr, shape: Shape) -> Expr:
+    if index.is_constant:
+        return expressions.constant(table[index.values], shape)
+    bounds = expressions.constant(table, table.shape).bounds
+    if target.permute_bytes and table.dtype in (INT8, UINT8) and index.lies_in(BYTE):
+        bias = BYTE_BIAS if table.dtype == INT8 else 0
+        entries = np.resize(table.astype(np.int32) + bias, 256).astype(np.uint8)
+        biased = bounds[0] + bias, bounds[1] + bias
+        return algebra.sub(Expr("permute", INT32, biased, (index,), value=entries), bias)
+    dtype = expressions.lane_type(table.dtype)
+    return Expr("gather", dtype, bounds, (index,), value=table.astype(dtype))
+
+
+@_lowers("tfl2jax_slide")
+def _slide(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
+    window: Window = equation.params["window"]
+    source, rank = to.stored(x), len(window.size)
+    has_gaps = not source.can_reshape((*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+    if has_gaps and equation.params["joins_columns"]:
+        source = to.copy(x)
+    *lead, channel = source.view.strides
+    lead, spatial = lead[:-rank], lead[-rank:]
+    steps = [
+        stride * n
+        for side in (window.strides, window.dilations)
+        for stride, n in zip(spatial, side, strict=True)
+    ]
+    view = View.of(equation.results[0].shape, [*lead, *steps, channel], source.view.offset)
+    return Tensor(
+        view.shape, x.dtype, schedule.loaded(Access(source.buffer, view), x.dtype, x.expr.bounds)
+    )
+
+
+@_lowers("tfl2jax_contract")
+def _contract(to: Lowering, equation: Equation, x: Tensor, w: Tensor) -> Tensor:
+    (result,), source = equation.results, to.stored(x)
+    rank, (*_, words, lanes, word) = result.ndim - 1, w.shape
+    # A last word that is not full reads past its terms, for which only scratch memory has room.
+    overruns = x.shape[-1] % word and source.buffer.role != "scratch"
+    if overruns or source.view.strides[-1] != int(x.shape[-1] > 1):
+        source = to.copy(x)
+    data = equation.operands[1].data
+    packed = _dense_weights(to, w) if data is None else views.constant_access(data, w.shape)
+    starts = View.of(result.shape, (*source.view.strides[:rank], 0), source.view.offset)
+    blocks = View.of(result.shape, (*packed.view.strides[:rank], words * word), packed.view.offset)
+    taps = View(x.shape[rank:], source.view.strides[rank:])
+    product = Product(Access(source.buffer, starts), taps, Access(packed.buffer, blocks))
+    bounds = expressions.bounds_of(result.dtype)
+    if x.dtype.itemsize == 1 and (reach := math.prod(taps.shape) * BYTE[1] * 128) <= bounds[1]:
+        bounds = -reach, reach
+    return Tensor(result.shape, result.dtype, Expr("sums", result.dtype, bounds, product=product))
+
+
+def _dense_weights(to: Lowering, w: Tensor) -> Access:
+    """Unlike other scratch memory, that of int8 weights holds them as they are."""
+    packed = Access(views.Buffer("scratch", w.dtype, math.prod(w.shape)), View.dense(w.shape))
+    to.write(Tensor(w.shape, w.dtype, w.expr), packed)
+    return packed

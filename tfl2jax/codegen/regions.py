@@ -1,0 +1,111 @@
+"""Gathers the traced rules of some nodes, and makes one program of them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tfl2jax.arrays import Array
+from tfl2jax.codegen import calls, equations, lowering, schedule
+from tfl2jax.codegen.equations import Equation, Value
+from tfl2jax.codegen.lowering import Lowering
+from tfl2jax.codegen.programs import Program
+from tfl2jax.codegen.schedule import Tensor
+from tfl2jax.codegen.strategies import GeneratedKernels
+from tfl2jax.codegen.targets import Target
+from tfl2jax.codegen.views import Access, Buffer, View
+
+FEWEST_VALUES = 16
+"""A node that touches no more does not start a region."""
+
+
+class Region:
+    """Until it is run, the results of its nodes are `Value`s."""
+
+    def __init__(self, target: Target, threads: int):
+        self._target, self._threads = target, threads
+        self.kernels = GeneratedKernels(lanes=target.lanes, has_byte_dot=bool(target.dot_bytes))
+        self._inputs: dict[int, tuple[Array, Value]] = {}
+        self._nodes: list[tuple[Sequence[Value], list[Equation]]] = []
+
+    def take(
+        self, function: Callable[..., Any], operands: Sequence[Array | Value]
+    ) -> list[Value] | None:
+        """The function's results, or `None` if generated code does not cover it."""
+        if not all(isinstance(size, int) for x in operands for size in x.shape):
+            return None
+        inputs = {id(x): (x, Value(x.shape, x.dtype)) for x in operands if not isinstance(x, Value)}
+        inputs = {key: self._inputs.get(key, entry) for key, entry in inputs.items()}
+        values = [x if isinstance(x, Value) else inputs[id(x)][1] for x in operands]
+        traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values))
+        if not equations.is_plain(traced):
+            return None
+        results = equations.flatten(traced, values, own := list[Equation]())
+        if not (
+            all(map(lowering.is_covered, own)) and all(map(lowering.can_hold, values + results))
+        ):
+            return None
+        if not any(isinstance(x, Value) for x in operands) and not _is_worthwhile(own):
+            return None
+        self._inputs |= inputs
+        self._nodes.append((values, own))
+        return results
+
+    def run(self, outputs: Sequence[Value]) -> Sequence[Array]:
+        """Calls the program that computes these, and starts afresh."""
+        arrays = [array for array, _ in self._inputs.values()]
+        results = (
+            calls.call(self.program(outputs), arrays, outputs, self._threads) if outputs else []
+        )
+        self._inputs, self._nodes = {}, []
+        return results
+
+    def program(self, outputs: Sequence[Value]) -> Program:
+        to, tensors = Lowering(self._target), dict[Value, Tensor]()
+        inputs = [_edge("input", value) for _, value in self._inputs.values()]
+        for (_, value), access in zip(self._inputs.values(), inputs, strict=True):
+            tensors[value] = Tensor(value.shape, value.dtype, schedule.loaded(access, value.dtype))
+
+        def tensor(value: Value) -> Tensor:
+            return tensors[value] if value.data is None else Tensor.of(value.data)
+
+        kernels = _kernels_of([e for _, own in self._nodes for e in own], outputs)
+        for operands, own in self._nodes:
+            # Here the operands are still codes, which take less room than what the rule makes of them.
+            if all(map(lowering.is_fused, own)):
+                to.keep_one_product([tensors[x] for x in operands if x in tensors])
+            for equation in own:
+                if (result := equation.results[0]) in kernels:
+                    tensors[result] = to(equation, list(map(tensor, equation.operands)))
+                    tensors[result].is_shared = len(kernels[result]) > 1
+        destinations = [_edge("output", value) for value in outputs]
+        for value, destination in zip(outputs, destinations, strict=True):
+            to.write(to.lazy(tensor(value)), destination)
+        return Program(
+            to.steps, *([x.buffer for x in side] for side in (inputs, destinations)), self._target
+        )
+
+
+def _edge(role: Any, value: Value) -> Access:
+    dtype = np.dtype(np.uint8) if value.dtype == np.bool_ else value.dtype
+    return Access(Buffer(role, dtype, value.size), View.dense(value.shape))
+
+
+def _is_worthwhile(own: Sequence[Equation]) -> bool:
+    working = (e for e in own if e.primitive not in lowering.RESHAPES)
+    return any(x.size > FEWEST_VALUES for e in working for x in (*e.operands, *e.results))
+
+
+def _kernels_of(listed: Sequence[Equation], outputs: Sequence[Value]) -> dict[Value, set[Hashable]]:
+    """For each value that is needed, the kernels that would compute it unless it were stored."""
+    kernels: dict[Value, set[Hashable]] = defaultdict(set)
+    for place, value in enumerate(outputs):
+        kernels[value].add(place)
+    for equation in reversed(listed):
+        if (result := equation.results[0]) in kernels:
+            is_inlined = lowering.is_fused(equation) and len(kernels[result]) == 1
+            for operand in equation.operands:
+                kernels[operand] |= kernels[result] if is_inlined else {result}
+    return dict(kernels)

@@ -1,0 +1,55 @@
+"""Runs one known program before any model's, since the handler reads XLA's structures by offset."""
+
+import functools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from tfl2jax.arrays import Array
+from tfl2jax.codegen import targets
+from tfl2jax.codegen.regions import Region
+from tfl2jax.codegen.targets import Target
+from tfl2jax.kernels import Factor, unchanged
+
+
+def usable_target() -> Target | None:
+    target = targets.best()
+    return target if target and _works(target) else None
+
+
+@functools.cache
+def _works(target: Target) -> bool:
+    try:
+        with ThreadPoolExecutor(1) as thread:  # There, none of the caller's traces is active.
+            thread.submit(_multiply, target).result()
+    except Exception as error:
+        warnings.warn(
+            f"tfl2jax's generated CPU code failed its self-test with JAX {jax.__version__}, so "
+            f"models run several times slower, with the same results: {error!r}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def _multiply(target: Target) -> None:
+    x, w = (
+        np.arange(size * 20, dtype=np.int32).reshape(size, 20).astype(np.int8) for size in (2, 9)
+    )
+
+    def generated(x: Array) -> Array:
+        region = Region(target, threads=1)
+        sums = region.take(
+            lambda x: region.kernels.matmul(Factor(x), Factor(w), None, unchanged), [x]
+        )
+        return region.run(sums or ())[0]
+
+    with (
+        jax.default_device(jax.local_devices(backend="cpu")[0]),
+        jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+    ):
+        np.testing.assert_array_equal(jax.jit(generated)(x), np.matmul(x, w.T, dtype=np.int32))

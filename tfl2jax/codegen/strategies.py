@@ -1,0 +1,189 @@
+"""The `Kernels` that rules are traced with for generated code.
+
+They state every product, convolution and pool with two primitives of their own. `slide` is a view
+of all the windows, and `contract` multiplies by weights that are packed for the target.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tfl2jax import extension
+from tfl2jax.arrays import Array, namespace
+from tfl2jax.codegen.expressions import WORD_BYTES
+from tfl2jax.codegen.schedule import BYTE_BIAS
+from tfl2jax.kernels import Factor, Finish, Kernels, Window
+from tfl2jax.kernels.portable import Combine, add_bias, fold_zero_point
+
+_SMALL_POOL = 9
+"""A larger window is pooled along one axis after the other."""
+
+
+def _windows_of(x: Any, *, window: Window, joins_columns: bool) -> list[Any]:
+    """`[..., *spatial, C]` to `[..., *positions, *window, C]`, without padding."""
+    first = x.ndim - len(window.size) - 1
+    positions = window.positions(jax.ShapeDtypeStruct((1, *x.shape[first:]), x.dtype))
+    return [x.update(shape=(*x.shape[:first], *positions, *window.size, x.shape[-1]))]
+
+
+def _sums_of(x: Any, w: Any, *, axes: int, outputs: int) -> list[Any]:
+    """Over so many last axes of `x`. The axes of `w` that lead its packing broadcast to the rest.
+
+    An int8 `x` counts with `BYTE_BIAS` added.
+    """
+    dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.int32)
+    return [x.update(shape=(*x.shape[: x.ndim - axes], outputs), dtype=dtype)]
+
+
+def _leading(x: Array, axis: int | None) -> Array:
+    return x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+
+
+def _batch_slide(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> Any:
+    return _slide(_leading(*operands, *axes), **params), [0]
+
+
+def _batch_contract(operands: Sequence[Array], batch_axes: Sequence[Any], **params: Any) -> Any:
+    x, w = map(_leading, operands, batch_axes)
+    return _contract(jnp.broadcast_to(x, (max(len(x), len(w)), *x.shape[1:])), w, **params), [0]
+
+
+_slide = extension.primitive("slide", _windows_of, _batch_slide)
+_contract = extension.primitive("contract", _sums_of, _batch_contract)
+
+
+@dataclass(frozen=True)
+class GeneratedKernels(Kernels):
+    lanes: int = 0
+    has_byte_dot: bool = False
+
+    def matmul(self, x: Factor, w: Factor, bias: Array | None, finish: Finish) -> Array:
+        if not _is_covered(x):
+            return super().matmul(x, w, bias, finish)
+        x, w = self._in_words(x, w)
+        sums = self._multiplied(x.values, w.values[None], w.zero_point)
+        return finish(add_bias(sums, _folded_bias(x, w, bias)))
+
+    def convolve(
+        self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
+    ) -> Array:
+        if not _is_covered(x):
+            return super().convolve(x, w, bias, window, finish)
+        outputs, *size, depth = w.values.shape
+        groups = x.values.shape[-1] // depth
+        if groups > 1 and depth == 1:
+            return self.depthwise(
+                x, Factor(w.values.swapaxes(0, -1), w.zero_point), bias, window, finish
+            )
+        x, w = self._in_words(x, w)
+        joins_columns = groups == 1 and window.dilations[-1] == 1 and size[-1] > 1
+        cells = self._windows(x, window, joins_columns=joins_columns)
+        rank = len(size) + 1
+        positions = cells.shape[:rank]
+        taps = (*size[:-1], size[-1] * depth) if joins_columns else (*size, depth)
+        filters = w.values.reshape(groups, outputs // groups, *taps)
+        if groups == 1:
+            sums = self._multiplied(cells.reshape(*positions, *taps), filters, w.zero_point)
+        else:
+            by_group = jnp.moveaxis(cells.reshape(*positions, *size, groups, depth), -2, rank)
+            zero_points = np.broadcast_to(w.zero_point, outputs).reshape(groups, -1)
+            sums = self._multiplied(by_group, filters, zero_points).reshape(*positions, outputs)
+        return finish(add_bias(sums, _folded_bias(x, w, bias)))
+
+    def depthwise(
+        self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
+    ) -> Array:
+        outputs, depth = w.values.shape[-1], x.values.shape[-1]
+        if depth == 1:
+            return self.convolve(
+                x, Factor(w.values.swapaxes(0, -1), w.zero_point), bias, window, finish
+            )
+        if outputs > depth:
+            x = Factor(jnp.repeat(x.values, outputs // depth, axis=-1), x.zero_point)
+        weights = w.widened()[0]
+        cells = lax.convert_element_type(self._windows(x, window), weights.dtype)
+        if x.values.dtype == np.int8:
+            cells = lax.add(cells, np.int32(BYTE_BIAS))
+        rank = len(window.size) + 1
+        terms = lax.mul(cells, weights.reshape((1,) * rank + weights.shape))
+        sums = lax.reduce_sum(terms, tuple(range(rank, cells.ndim - 1)))
+        return finish(add_bias(sums, fold_zero_point(_biased(x), w, bias)))
+
+    def pool(self, x: Array, window: Window, combine: Combine, identity: Any) -> Array:
+        x, rank = self.padded(Factor(x, identity), window.pads(x)), len(window.size)
+        passes = [window]
+        if math.prod(window.size) > _SMALL_POOL and window.size != window.strides:
+            passes = [window.along_one(axis) for axis in range(rank)]
+        for part in passes:
+            (cells,) = _slide(x, window=replace(part, padding="VALID"), joins_columns=False)
+            x = self.reduce(cells, range(rank + 1, cells.ndim - 1), combine, identity)
+        return x
+
+    def _windows(self, x: Factor, window: Window, *, joins_columns: bool = False) -> Array:
+        padded = self.padded(x, window.pads(x.values))
+        return _slide(padded, window=replace(window, padding="VALID"), joins_columns=joins_columns)[
+            0
+        ]
+
+    def _in_words(self, x: Factor, w: Factor) -> tuple[Factor, Factor]:
+        """The factors in the types that the target multiplies."""
+        if x.is_float:
+            return x, w
+        if self.has_byte_dot:
+            return x, w.signed()
+        zero_point = np.reshape(w.zero_point, (-1, *[1] * (w.values.ndim - 1))).astype(np.int16)
+        return Factor(x.values.astype(np.int16), x.zero_point), Factor(
+            w.values.astype(np.int16) - zero_point
+        )
+
+    def _multiplied(self, x: Array, filters: Array, zero_points: Any) -> Array:
+        """By filters `[groups, outputs, *taps]`. Several groups are the axis before the taps."""
+        groups, outputs, *taps = filters.shape
+
+        def sums(filters: Array) -> Array:
+            packed = _packed(filters, self.lanes)
+            lead = (1,) * (x.ndim - len(taps) - 1) + (groups,) * (x.ndim > len(taps))
+            packed = packed.reshape(lead + packed.shape[1:])
+            return _contract(x, packed, axes=len(taps), outputs=filters.shape[1])[0]
+
+        if not np.any(zero_points):
+            return sums(filters)
+        totals = sums(np.ones((groups, 1, *taps), filters.dtype))
+        return sums(filters) - totals * np.asarray(zero_points, np.int32)
+
+
+def _is_covered(x: Factor) -> bool:
+    return x.values.dtype in (np.float32, np.int8, np.uint8)
+
+
+def _biased(x: Factor) -> Factor:
+    """The zero point of the values as kernels multiply them."""
+    return Factor(x.values, x.zero_point + BYTE_BIAS) if x.values.dtype == np.int8 else x
+
+
+def _folded_bias(x: Factor, w: Factor, bias: Array | None) -> Array | None:
+    if x.is_float:
+        return bias
+    return fold_zero_point(
+        _biased(x), Factor(w.values.reshape(len(w.values), -1).T, w.zero_point), bias
+    )
+
+
+def _packed(filters: Array, lanes: int) -> Array:
+    """As `[groups, blocks of outputs, words of terms, lanes, terms]`, filled up with zeros."""
+    xp, word = namespace(filters), WORD_BYTES // filters.dtype.itemsize
+    groups, outputs, *taps = filters.shape
+    fill = [(0, 0), (0, -outputs % lanes), *[(0, 0)] * (len(taps) - 1), (0, -taps[-1] % word)]
+    if np.any(fill):
+        filters = xp.pad(filters, fill)
+    blocks = filters.reshape(groups, -(-outputs // lanes), lanes, -1, word)
+    if xp is not np:
+        return blocks.swapaxes(2, 3)
+    words = np.ascontiguousarray(blocks).view(np.uint32)  # NumPy moves whole words much faster.
+    return np.ascontiguousarray(words.swapaxes(2, 3)).view(filters.dtype)

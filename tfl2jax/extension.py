@@ -1,0 +1,129 @@
+"""The one module that uses JAX's extension points. `tests/test_extension.py` states what it assumes."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from tfl2jax.arrays import Array, is_traced
+
+T = TypeVar("T")
+Bind = Callable[..., Sequence[Array]]
+
+
+def _new_primitive(name: str, abstract: Callable[..., Any], batch: Callable[..., Any]) -> Any:
+    new = core.Primitive(f"tfl2jax_{name}")
+    new.multiple_results = True
+    new.def_impl(functools.partial(_compiled_call, new))
+    new.def_abstract_eval(abstract)
+    batching.primitive_batchers[new] = batch
+    return new
+
+
+def primitive(name: str, abstract: Callable[..., Any], batch: Callable[..., Any]) -> Bind:
+    """One with a list of results, which is traced but never lowered."""
+    bind: Bind = _new_primitive(name, abstract, batch).bind
+    return bind
+
+
+def foreign_call(
+    name: str,
+    abstract: Callable[..., Any],
+    batch: Callable[..., Any],
+    target: Callable[..., tuple[str, bytes]],
+) -> Bind:
+    """A primitive for the CPU. From its parameters, `target` gives a handler and its attribute."""
+
+    def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        handler, attribute = target(**params)
+        return jax.ffi.ffi_lowering(handler)(context, *operands, program=attribute)
+
+    new = _new_primitive(name, abstract, batch)
+    mlir.register_lowering(new, lower, platform="cpu")
+    bind: Bind = new.bind
+    return bind
+
+
+def _compiled_call(primitive: Any, *operands: Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(primitive.bind, **params))(*operands)
+
+
+def register_handler(
+    name: str, *, instantiate: int, execute: int, type_id: int, type_info: int
+) -> None:
+    """From the addresses of an FFI handler's two stages, and of the type of its state."""
+
+    def capsules(**addresses: int) -> Any:
+        return {key: jax.ffi.pycapsule(ctypes.c_void_p(at)) for key, at in addresses.items()}
+
+    jax.local_devices(backend="cpu")  # Until then XLA puts registering off, and the type has no id.
+    jax.ffi.register_ffi_type(name, capsules(type_id=type_id, type_info=type_info))
+    jax.ffi.register_ffi_target(name, capsules(instantiate=instantiate, execute=execute))
+
+
+def on_one_cpu(preferred: Callable[..., T], portable: Callable[..., T], *arguments: Any) -> T:
+    """Calls one of two equal functions of arrays. Which one is settled when the call is lowered.
+
+    `portable` serves for derivatives, exports, other platforms, and programs that XLA partitions.
+    It is only traced if it is needed.
+    """
+    operands, structure = jax.tree.flatten(arguments)
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands):
+        return portable(*arguments)
+    traced, results = jax.make_jaxpr(jax.jit(preferred), return_shape=True)(*arguments)
+    if traced.effects or is_traced(*traced.consts):
+        return portable(*arguments)
+
+    def flat(*operands: Array) -> list[Array]:
+        return jax.tree.leaves(portable(*jax.tree.unflatten(structure, operands)))
+
+    ways = _Ways(core.jaxpr_as_fun(traced), flat, traced.out_avals)
+    chosen: T = jax.tree.unflatten(jax.tree.structure(results), _choice.bind(*operands, ways=ways))
+    return chosen
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Ways:
+    preferred: Bind
+    portable: Bind
+    results: Sequence[Any]
+
+
+def _batch_choice(operands: Sequence[Array], axes: Sequence[int | None], *, ways: _Ways) -> Any:
+    preferred, portable = (jax.vmap(way, tuple(axes)) for way in (ways.preferred, ways.portable))
+    return on_one_cpu(preferred, portable, *operands), [0] * len(ways.results)
+
+
+def _differentiate_choice(
+    operands: Sequence[Array], tangents: Sequence[Any], *, ways: _Ways
+) -> Any:
+    moving = {place: t for place, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def of_moving(values: dict[int, Array]) -> Sequence[Array]:
+        return ways.portable(*(values.get(place, x) for place, x in enumerate(operands)))
+
+    return jax.jvp(of_moving, ({place: operands[place] for place in moving},), (moving,))
+
+
+def _lower_choice(context: Any, *operands: Any, ways: _Ways) -> Any:
+    module = context.module_context
+    axes = module.axis_context
+    is_whole = (
+        axes.manual_axes >= set(axes.mesh.axis_names)
+        if hasattr(axes, "manual_axes")
+        else axes.num_devices == 1
+    )
+    is_here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+    way = ways.preferred if is_here and is_whole else ways.portable
+    return mlir.lower_fun(way, multiple_results=True)(context, *operands)
+
+
+_choice = _new_primitive("choice", lambda *_, ways: ways.results, _batch_choice)
+ad.primitive_jvps[_choice] = _differentiate_choice
+mlir.register_lowering(_choice, _lower_choice)
