@@ -5,7 +5,8 @@ import re
 from checking import ROOT
 
 LAYERS = """errors limits ir formats arrays quant kernels ops profiles passes folding
-extension codegen partition evaluate markup diagram options backends model pickles interpreter testing cli""".split()
+extension codegen partition evaluate
+markup diagram options backends model pickles interpreter testing cli""".split()
 
 
 def test_imports_follow_the_layers():

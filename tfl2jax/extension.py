@@ -1,4 +1,4 @@
-"""The one module that uses JAX's extension points. `tests/test_extension.py` states what it assumes."""
+"""The one module that uses JAX's extension points. Its test states what it assumes."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""Fused CPU kernels, generated from the traced rules. docs/architecture.md follows a call through it."""
+"""Fused CPU kernels, generated from the traced rules. See docs/architecture.md."""
 
 from tfl2jax.codegen.equations import Value
 from tfl2jax.codegen.regions import Region

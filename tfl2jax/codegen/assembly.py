@@ -221,9 +221,12 @@ def _machine(features: Iterable[str] = ()) -> Any:
 
 def object_code(text: str, features: Iterable[str] = ()) -> bytes:
     """The text is already in the form that it should run in, so no optimizer sees it."""
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        with _machine(features) as machine:
-            return bytes(machine.emit_object(module))
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+        _machine(features) as machine,
+    ):
+        return bytes(machine.emit_object(module))
 
 
 def linked(code: bytes) -> Any:

@@ -20,7 +20,7 @@ _WORTH_A_THREAD = 2**17
 def call(
     program: Program, inputs: Sequence[Array], results: Sequence[Value], threads: int
 ) -> Sequence[Array]:
-    operands = [*program.constants(), *varying_like(list(inputs), inputs)]
+    operands = [*program.take_constants(), *varying_like(list(inputs), inputs)]
     shapes = tuple((x.shape, x.dtype) for x in results)
     return _generated(
         *operands,

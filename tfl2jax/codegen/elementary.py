@@ -1,4 +1,4 @@
-"""Transcendental functions in float32, as arithmetic. They are within a few units of the last bit."""
+"""Transcendental functions in float32, as arithmetic. They miss by a few last bits."""
 
 import functools
 import math

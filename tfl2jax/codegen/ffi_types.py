@@ -25,9 +25,9 @@ def _structure(listed: str, **nested: Any) -> Any:
 
 Api_Version = _structure(f"{_HEADER}, major_version: int, minor_version: int")
 Api = _structure(
-    f"{_HEADER}, api_version: version, internal_api, Error_Create, Error_GetDetails, Error_Destroy, "
-    "Handler_Register, Stream_Get, Type_Register, InvokeContext_Get, State_Set, State_Get, "
-    "DeviceMemory_Allocate, DeviceMemory_Free, ThreadPool_Schedule, ThreadPool_NumThreads",
+    f"{_HEADER}, api_version: version, internal_api, Error_Create, Error_GetDetails, "
+    "Error_Destroy, Handler_Register, Stream_Get, Type_Register, InvokeContext_Get, State_Set, "
+    "State_Get, DeviceMemory_Allocate, DeviceMemory_Free, ThreadPool_Schedule, ThreadPool_NumThreads",
     version=Api_Version,
 )
 Buffer = _structure(f"{_HEADER}, dtype: int, data: ptr")

@@ -328,7 +328,7 @@ def _slide(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
 @_lowers("tfl2jax_contract")
 def _contract(to: Lowering, equation: Equation, x: Tensor, w: Tensor) -> Tensor:
     (result,), source = equation.results, to.stored(x)
-    rank, (*_, words, lanes, word) = result.ndim - 1, w.shape
+    rank, (*_, words, _, word) = result.ndim - 1, w.shape
     # A last word that is not full reads past its terms, for which only scratch memory has room.
     overruns = x.shape[-1] % word and source.buffer.role != "scratch"
     if overruns or source.view.strides[-1] != int(x.shape[-1] > 1):

@@ -128,7 +128,7 @@ def _product(code: Kernel, value: Expr, destination: Access, product: Product) -
         return _origins(code, tuple(positions), plan.extents)
 
     def channels() -> Iterator[tuple[Index, int]]:
-        """Weights are packed in whole blocks, so the channels that are left over get their own tile."""
+        """Weights are packed in whole blocks, so the last channels get a tile of their own."""
         span = plan.blocks * lanes
         whole, rest = divmod(outputs, span)
         if whole:

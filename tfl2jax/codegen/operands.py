@@ -1,4 +1,4 @@
-"""What a step's kernel is given. Scales and zero points are operands too, so like layers share code."""
+"""What a step's kernel is given. Scales are operands too, so layers of one shape share code."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -43,6 +43,7 @@ class Operands:
             if x.value is not None:
                 self._bundle(key_of(x), np.asarray(x.value), 8 if x.op == "scalar" else ALIGNMENT)
         self.constants += bytes(-len(self.constants) % ALIGNMENT)
+        self.size = len(self.constants)
 
     def _bundle(self, key: Hashable, values: NDArray[Any], alignment: int) -> None:
         if key not in self.offsets:

@@ -46,14 +46,31 @@ class Program:
         self._large = [buffer for buffer in used if buffer.role == "constant"]
         self._scratch = [buffer for buffer in used if buffer.role == "scratch"]
 
-    def constants(self) -> list[NDArray[Any]]:
+    def __hash__(self) -> int:
+        return hash(tuple(step.destination.view for step, _ in self._steps))
+
+    def __eq__(self, other: object) -> bool:
+        """Programs that differ only in their constants are equal."""
+        return isinstance(other, Program) and self._digest == other._digest
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        text, _ = self.text(1, [True] * len(self.inputs))
+        return hashlib.sha256(text.encode()).digest()
+
+    def take_constants(self) -> list[NDArray[Any]]:
+        """Once, since caches keep a program for longer than its weights should stay."""
         bundle = b"".join(own.constants for _, own in self._steps) or bytes(1)
         large = [buffer.data for buffer in self._large if buffer.data is not None]
+        for step, own in self._steps:
+            own.constants.clear()
+            for source in step.sources:
+                source.buffer.data = None
         return [np.frombuffer(bundle, np.uint8), *large]
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        bundled = sum(len(own.constants) for _, own in self._steps)
+        bundled = sum(own.size for _, own in self._steps)
         return bundled + sum(buffer.nbytes for buffer in self._large)
 
     @functools.cached_property
@@ -122,7 +139,7 @@ class Program:
                 pointers = [driver.at(driver.load(buffers, "ptr"), bundled)]
                 pointers += (pointer(*entry) for entry in own.starts.items())
                 driver.do(f"call void @{name}({', '.join(map(str, pointers))})")
-            bundled += len(own.constants)
+            bundled += own.size
         bits = 32 * self.target.lanes
         parts = [
             *sorted(declarations),
@@ -131,7 +148,8 @@ class Program:
                 for text, name in kernels.items()
             ),
             driver.definition(ENTRY, attributes="nounwind noinline optnone"),
-            f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" "tune-cpu"="{assembly.host_name()}" }}',
+            f'attributes #0 = {{ nounwind "tune-cpu"="{assembly.host_name()}" ',
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
         ]
         return "\n".join(parts), layout.size
 

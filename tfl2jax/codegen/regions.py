@@ -73,7 +73,7 @@ class Region:
 
         kernels = _kernels_of([e for _, own in self._nodes for e in own], outputs)
         for operands, own in self._nodes:
-            # Here the operands are still codes, which take less room than what the rule makes of them.
+            # Here the operands are still codes, which take the least room.
             if all(map(lowering.is_fused, own)):
                 to.keep_one_product([tensors[x] for x in operands if x in tensors])
             for equation in own:

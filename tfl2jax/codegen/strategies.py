@@ -144,7 +144,7 @@ class GeneratedKernels(Kernels):
 
     def _multiplied(self, x: Array, filters: Array, zero_points: Any) -> Array:
         """By filters `[groups, outputs, *taps]`. Several groups are the axis before the taps."""
-        groups, outputs, *taps = filters.shape
+        groups, _, *taps = filters.shape
 
         def sums(filters: Array) -> Array:
             packed = _packed(filters, self.lanes)

@@ -191,9 +191,9 @@ class Tile:
             )
         if x.access and x.access.buffer.dtype == UINT8:
             return self._load(x.access, GROUP)
-        if x.op == "add" and x.operands[1].bounds == (BYTE_BIAS, BYTE_BIAS):
-            if (source := x.operands[0].access) and source.buffer.dtype == INT8:
-                return list(map(self._flipped, self._load(source, GROUP)))
+        is_biased = x.op == "add" and x.operands[1].bounds == (BYTE_BIAS, BYTE_BIAS)
+        if is_biased and (source := x.operands[0].access) and source.buffer.dtype == INT8:
+            return list(map(self._flipped, self._load(source, GROUP)))
         if x.op == "permute":
             table = code.bundled(key_of(x))
             return [

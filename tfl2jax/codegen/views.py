@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Buffer:
     """Memory for one sample."""
 
