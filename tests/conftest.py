@@ -2,6 +2,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tfl2jax import backends
+from tfl2jax.codegen import regions, targets
 from tfl2jax.testing.oracle import Oracle
 
 # In integer code a silent promotion is a wrong answer.
@@ -19,6 +21,29 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    names = [target.name for target in targets.TARGETS]
+    parser.addoption("--target", choices=names, help="hide the CPU's features beyond this target")
+    parser.addoption("--backend", choices=["CpuRef"], help="for models that name no backend")
+    parser.addoption(
+        "--generate-all", action="store_true", help="generate code even for the smallest tensors"
+    )
+
+
+def pytest_configure(config):
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    if name := config.getoption("target"):
+        (features,) = (target.features for target in targets.TARGETS if target.name == name)
+        if missing := features - targets.host_features():
+            raise pytest.UsageError(f"For {name}, this CPU lacks {', '.join(sorted(missing))}.")
+        patch.setattr(targets, "host_features", lambda: features)
+    if backend := config.getoption("backend"):
+        patch.setattr(backends, "_default", lambda: backends._of_name(backend))
+    if config.getoption("generate_all"):
+        patch.setattr(regions, "FEWEST_VALUES", 0)
 
 
 @pytest.fixture(scope="session")

@@ -51,5 +51,6 @@ def _multiply(target: Target) -> None:
         jax.default_device(jax.local_devices(backend="cpu")[0]),
         jax.transfer_guard("allow"),
         jax.disable_jit(False),
+        jax.numpy_rank_promotion("allow"),
     ):
         np.testing.assert_array_equal(jax.jit(generated)(x), np.matmul(x, w.T, dtype=np.int32))
