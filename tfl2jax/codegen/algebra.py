@@ -301,7 +301,10 @@ def divide_integers(a: Expr, b: Expr) -> Expr:
     quotient = div(convert(a, FLOAT64), convert(b, FLOAT64))
     if b.bounds[0] > 0:
         quotient.bounds = min(a.bounds[0], 0), max(a.bounds[1], 0)
-    return cast(quotient, INT32)
+        return cast(quotient, INT32)
+    # As in XLA, dividing by 0 gives -1, and negating wraps round.
+    by_nonzero = where(apply("eq", b, -1), sub(0, a), cast(quotient, INT32))
+    return where(apply("eq", b, 0), -1, by_nonzero)
 
 
 def power_of_two(exponent: Expr) -> Expr:
