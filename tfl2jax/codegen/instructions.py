@@ -25,6 +25,8 @@ _ON_FLOATS = {
     "ne": "fcmp une",
     "div": "fdiv",
 }
+_DOWN = literal(9, "i32")
+"""Toward minus infinity, and without exceptions."""
 
 
 def emit(code: Function, target: Target, x: Expr, operands: Sequence[Value]) -> Value:
@@ -46,6 +48,12 @@ def emit(code: Function, target: Target, x: Expr, operands: Sequence[Value]) -> 
             return code.cast("trunc", code.binary("lshr", code.binary("mul", a, b), 32), "i32")
         case "dot_pairs":
             return dot_pairs(code, target, *operands)
+        case "fma_down":
+            return _of_target(code, target.directed_fma, [*operands, _DOWN], "float", target.lanes)
+        case "floor_to_integer":
+            unmasked = literal(0, "i32", target.lanes), literal(-1, f"i{target.lanes}")
+            arguments = [*operands, *unmasked, _DOWN]
+            return _of_target(code, target.directed_to_integer, arguments, "i32", target.lanes)
         case "abs" if is_float:
             return code.intrinsic("fabs", *operands)
         case "abs" | "clz":

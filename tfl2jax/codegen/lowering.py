@@ -4,14 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from tfl2jax.codegen import algebra, elementwise, expressions, schedule, sums, views
+from tfl2jax.codegen import algebra, elementwise, expressions, schedule, shortcuts, sums, views
 from tfl2jax.codegen.equations import Equation, Value
 from tfl2jax.codegen.expressions import BYTE, INT32, Expr, Product
-from tfl2jax.codegen.schedule import BYTE_BIAS, INT8, UINT8, Reduction, Schedule, Tensor
+from tfl2jax.codegen.schedule import Reduction, Schedule, Tensor
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Shape, View, reshaping
 from tfl2jax.kernels import Window
@@ -278,7 +278,7 @@ def _gather(to: Lowering, equation: Equation, x: Tensor, indices: Tensor) -> Ten
     shape, axis = equation.results[0].shape, _taken_axis(equation) or 0
     index = algebra.clamp(to.reshape(indices, indices.shape[:-1]).expr, 0, x.shape[axis] - 1)
     if (table := equation.operands[0].data) is not None and table.ndim == 1:
-        return Tensor(shape, x.dtype, _look_up(to.target, table, index, shape))
+        return Tensor(shape, x.dtype, shortcuts.look_up(to.target, table, index, shape))
     order = index.values.astype(np.int64).reshape(-1, *[1] * (len(shape) - 1 - axis))
 
     def taken(source: Access) -> Access:
@@ -290,19 +290,6 @@ def _gather(to: Lowering, equation: Equation, x: Tensor, indices: Tensor) -> Ten
     if any(source.shifts for source in expressions.accesses(to.settle(x).expr)):
         to.copy(x)
     return Tensor(shape, x.dtype, expressions.with_accesses(x.expr, taken))
-
-
-def _look_up(target: Target, table: Any, index: Expr, shape: Shape) -> Expr:
-    if index.is_constant:
-        return expressions.constant(table[index.values], shape)
-    bounds = expressions.constant(table, table.shape).bounds
-    if target.permute_bytes and table.dtype in (INT8, UINT8) and index.lies_in(BYTE):
-        bias = BYTE_BIAS if table.dtype == INT8 else 0
-        entries = np.resize(table.astype(np.int32) + bias, 256).astype(np.uint8)
-        biased = bounds[0] + bias, bounds[1] + bias
-        return algebra.sub(Expr("permute", INT32, biased, (index,), value=entries), bias)
-    dtype = expressions.lane_type(table.dtype)
-    return Expr("gather", dtype, bounds, (index,), value=table.astype(dtype))
 
 
 @_lowers("tfl2jax_slide")

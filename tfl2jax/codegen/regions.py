@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tfl2jax.arrays import Array
-from tfl2jax.codegen import calls, equations, lowering, schedule
+from tfl2jax.codegen import calls, equations, lowering, schedule, shortcuts
 from tfl2jax.codegen.equations import Equation, Value
 from tfl2jax.codegen.lowering import Lowering
 from tfl2jax.codegen.programs import Program
@@ -83,9 +83,9 @@ class Region:
         destinations = [_edge("output", value) for value in outputs]
         for value, destination in zip(outputs, destinations, strict=True):
             to.write(to.lazy(tensor(value)), destination)
-        return Program(
-            to.steps, *([x.buffer for x in side] for side in (inputs, destinations)), self._target
-        )
+        steps = [shortcuts.cheapest(step, self._target) for step in to.steps]
+        reads, writes = ([x.buffer for x in side] for side in (inputs, destinations))
+        return Program(steps, reads, writes, self._target)
 
 
 def _edge(role: Any, value: Value) -> Access:

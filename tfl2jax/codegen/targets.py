@@ -29,8 +29,10 @@ class Target:
     """Adds sums of four uint8 by int8 products. Without it, 8-bit factors are widened to int16."""
     permute_bytes: str | None = None
     """Looks bytes up in a table of two vectors."""
-    rounds_each_way: bool = False
-    """Whether each float instruction can name its own rounding direction."""
+    directed_fma: str | None = None
+    """A multiply-add that names its own direction of rounding."""
+    directed_to_integer: str | None = None
+    """A conversion that does."""
 
 
 AVX2 = Target(
@@ -52,7 +54,8 @@ AVX512 = Target(
     multiply_pairs="x86.avx512.pmaddw.d.512",
     dot_pairs="x86.avx512.vpdpwssd.512",
     dot_bytes="x86.avx512.vpdpbusd.512",
-    rounds_each_way=True,
+    directed_fma="x86.avx512.vfmadd.ps.512",
+    directed_to_integer="x86.avx512.mask.cvtps2dq.512",
 )
 AVX512_VBMI = replace(
     AVX512,

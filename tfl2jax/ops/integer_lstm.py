@@ -17,7 +17,7 @@ from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.ops import recurrent
 from tfl2jax.ops.lstm import BASIC, CELL, FORGET, INPUT, OUTPUT, Weights, clipped, weight_slots
 from tfl2jax.ops.registry import op
-from tfl2jax.ops.schemes import as_factor, codes_of, largest_sum
+from tfl2jax.ops.schemes import as_factor, codes_of, range_of_sums
 from tfl2jax.quant import Encoding, Quantized, fixed_point, functions, rounding
 from tfl2jax.quant.fixed_point import divide_toward_zero, multiply_16, shift_left, shift_right
 from tfl2jax.quant.functions import gate_sigmoid, gate_tanh
@@ -54,7 +54,7 @@ class _Cell:
         gates = self.weights.gates
         divisors = np.repeat([self.gate_scales[gate] for gate in gates], w.shape[0] // len(gates))
         sums = self.kernels.matmul(as_factor(x), as_factor(w), bias, unchanged)
-        promise = rounding.Promise(largest_sum(w.shape[1], x, w, bias))
+        promise = range_of_sums(w.shape[1], x, w, bias)
         return rounding.twice(sums, _ratio(w.scale, x.scale, divisors), promise=promise)
 
     def gate(self, which: int, value: Array, cell: Array) -> Array:

@@ -13,7 +13,7 @@ from tfl2jax.arrays import Array, namespace, varying_like
 from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops.registry import op
-from tfl2jax.ops.schemes import Operand, WeightedSum, as_factor, codes_of, largest_sum
+from tfl2jax.ops.schemes import Operand, WeightedSum, as_factor, codes_of, range_of_sums
 from tfl2jax.quant import Activation, Output, Quantized, floats
 from tfl2jax.quant.encoding import ACTIVATIONS
 
@@ -221,7 +221,7 @@ def svdf_quantized(
     """LiteRT demands a fused ReLU here, and never applies it."""
     to = replace(to, activation=ACTIVATIONS["NONE"])
     features = kernels.matmul(as_factor(x), as_factor(by_feature), None, unchanged)
-    limit = largest_sum(by_feature.shape[1], x, by_feature, None)
+    limit = range_of_sums(by_feature.shape[1], x, by_feature).limit
     newest = replace(to, encoding=memory.encoding).codes(
         features, x.scale * by_feature.scale, limit
     )

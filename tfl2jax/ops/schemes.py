@@ -19,7 +19,7 @@ from tfl2jax.ops.registry import F, op
 from tfl2jax.quant import Output, Quantized
 from tfl2jax.quant.encoding import unfused
 from tfl2jax.quant.hybrid import Group, quantize_group
-from tfl2jax.quant.rounding import UNBOUNDED
+from tfl2jax.quant.rounding import NO_PROMISE, UNBOUNDED, Promise
 
 Operand = Array | Quantized
 
@@ -99,10 +99,11 @@ class WeightedSum:
         if not isinstance(x, Quantized):
             products = self.hybrid(x, w, to.conventions.on_the_fly)
             return to.saturate(products if bias is None else products + bias)
-        limit = largest_sum(self.depth, x, w, bias)
+        limit, _, centre = range_of_sums(self.depth, x, w, bias)
 
         def requantize(sums: Array) -> Array:
-            return to.codes(sums, per_channel(x.scale * w.scale, sums), limit)
+            scale = per_channel(x.scale * w.scale, sums)
+            return to.codes(sums, scale, limit, per_channel(centre, sums))
 
         if x.codes.dtype != np.int16:
             return self.kernel(as_factor(x), as_factor(w), bias, finish=requantize)
@@ -132,7 +133,7 @@ class WeightedSum:
     def _by_bytes(self, x: Quantized, w: Quantized, bias: Array | None, dtype: Any) -> Array:
         """Only int8 products are fast, and exact everywhere, so int16 goes a byte at a time."""
         terms = [] if bias is None else [bias]
-        is_whole = self.takes_int16 and largest_sum(self.depth, x, w, None) < UNBOUNDED
+        is_whole = self.takes_int16 and range_of_sums(self.depth, x, w).limit < UNBOUNDED
         for x_byte, x_shift in [(as_factor(x), 0)] if is_whole else _bytes_of(x):
             for w_byte, w_shift in _bytes_of(w):
                 with jax.enable_x64(False):
@@ -148,8 +149,7 @@ def _bytes_of(x: Quantized) -> Sequence[tuple[Factor, int]]:
     return [(high, 8), (Factor(x.codes.astype(np.uint8), x.zero_point & 255), 0)]
 
 
-def largest_sum(depth: int, x: Quantized, w: Quantized, bias: Array | None) -> int:
+def range_of_sums(depth: int, x: Quantized, w: Quantized, bias: Array | None = None) -> Promise:
     if is_traced(bias):
-        return UNBOUNDED
-    largest_bias = 0 if bias is None else int(abs(np.asarray(bias, float)).max(initial=0))
-    return depth * x.limit * w.limit + largest_bias
+        return NO_PROMISE
+    return Promise(depth * x.limit * w.limit, centre=0 if bias is None else bias)

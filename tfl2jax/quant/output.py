@@ -33,11 +33,14 @@ class Output:
     activation: Activation
     conventions: Conventions
 
-    def codes(self, x: Array, scale: ArrayLike, limit: int = UNBOUNDED) -> Array:
-        """The codes for `x * scale`, where no `abs(x)` exceeds `limit`."""
+    def codes(
+        self, x: Array, scale: ArrayLike, limit: int = UNBOUNDED, centre: ArrayLike = 0
+    ) -> Array:
+        """The codes for `x * scale`, where no `abs(x - centre)` exceeds `limit`."""
         out, how = self.encoding, self.conventions
         bounds = out.bounds_to_even(self.activation) if how.bounds_to_even else self.activation
-        promise = Promise(limit, rectified=out.limits(bounds)[0] >= out.zero_point)
+        rectified = out.limits(bounds)[0] >= out.zero_point
+        promise = Promise(limit, rectified, centre)
         rounding = how.wide if x.dtype == np.int64 else how.narrow
         return out.codes(rounding(x, scale, out.scale, promise), bounds)
 

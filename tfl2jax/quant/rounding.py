@@ -20,9 +20,15 @@ class Promise(NamedTuple):
     """What the caller knows, which may allow a cheaper formula with the same result."""
 
     limit: int = UNBOUNDED
-    """No `abs(x)` is larger."""
+    """No `abs(x - centre)` is larger."""
     rectified: bool = False
     """Negative results will be clamped to zero."""
+    centre: ArrayLike = 0
+    """A layer's bias. In a channel whose weights are all but zero, it is near 2^30."""
+
+    @property
+    def largest(self) -> int:
+        return self.limit + int(np.abs(self.centre, dtype=float).max(initial=0))
 
 
 NO_PROMISE = Promise()
@@ -45,14 +51,35 @@ def twice_by(x: Array, mantissa: Array, exponent: Array, promise: Promise = NO_P
     """`twice`, by a multiplier that is already split."""
     xp = namespace(exponent)
     left, right = xp.maximum(exponent, 0), xp.maximum(-exponent, 0)
-    if xp is not np or promise.limit << int(left.max()) >= 2**29:
+    turns = _turns(promise, left, right) if xp is np else None
+    if turns is None:
         return fixed_point.shift_right(fixed_point.multiply(x << left, mantissa), right)
     # With two spare bits, the high word keeps one bit below the first rounding. Both roundings
     # then become one sum and one shift, and the low word is not needed.
     right = np.minimum(right, 30)
     needs_nudge = not promise.rectified and right.any()
     nudge = uniform(np.where(right > 0, -2, 0).astype(np.int32)) if needs_nudge else None
-    return _by_high_word(x, uniform(left + 2), mantissa, (1 << right) | 1, nudge, right + 1)
+    half = (1 << right) | 1
+    if not turns.any():
+        return _by_high_word(x, uniform(left + 2), mantissa, half, nudge, right + 1)
+    # Shifting the spare bits out takes the turns away, and their share of the result is known.
+    known = turns * mantissa + half
+    whole = (known + (1 << right)) >> (right + 1)
+    rest = (known - (whole << (right + 1))).astype(np.int32)
+    shifted = _by_high_word(x, uniform(left + 2), mantissa, rest, nudge, right + 1)
+    return shifted + whole.astype(np.int32)
+
+
+def _turns(promise: Promise, left: Array, right: Array) -> Array | None:
+    """The multiple of 2^30 that `x << left` stays so near to that it leaves two bits spare."""
+    if promise.largest << int(left.max()) < 2**29:
+        return np.zeros((), np.int64)
+    if promise.largest << int(left.max()) >= 2**31 or right.max() > 30:
+        return None
+    centre = np.asarray(promise.centre, np.int64) << left
+    turns = (centre + 2**29) >> 30
+    reach = abs(centre - (turns << 30)) + (np.int64(promise.limit) << left)
+    return turns if reach.max() < 2**29 - 2 else None
 
 
 @traced_once
@@ -74,7 +101,7 @@ def twice_up(
 ) -> Array:
     """Like `twice`, but both roundings send ties up, as in LiteRT's optimized products on x86."""
     mantissa, exponent = fixed_point.split_multiplier(np.divide(scale, out_scale))
-    if promise.limit << max(int(exponent.max()), 0) < 2**29:
+    if promise.largest << max(int(exponent.max()), 0) < 2**29:
         return twice_by(x, mantissa, exponent, promise._replace(rectified=True))
     right = np.maximum(-exponent, 0)
     product = fixed_point.multiply(x << np.maximum(exponent, 0), mantissa)
@@ -104,7 +131,7 @@ def by_15_bits(
     """A multiplier cut to 15 bits, so that `x` may take up to 48, and one rounding with ties up."""
     mantissa, exponent = fixed_point.split_multiplier(np.divide(scale, out_scale))
     short = fixed_point.shorten(mantissa)
-    if promise.limit < UNBOUNDED and exponent.max() < -1:
+    if promise.largest < UNBOUNDED and exponent.max() < -1:
         # The low word lies wholly below the bit that decides the rounding.
         high = fixed_point.high_word(x.astype(np.int32), short << 16)
         return (high + (1 << (-2 - exponent))) >> (-1 - exponent)
