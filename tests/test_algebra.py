@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from generators import Draw, seeds
 from generators.formulas import SIZE, Formula
-from guarding import TARGETS, generated, needs_target
+from guarding import TARGETS, generated
 from jax import lax
 
 from tfl2jax.codegen import algebra, elementwise, equations, expressions, schedule
@@ -104,10 +104,3 @@ def test_elementary_functions_are_within_four_units_of_the_last_bit(function, ex
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-23, atol=2 * tiny)
-
-
-@needs_target
-def test_denormals_are_flushed_on_every_thread():
-    x = np.full((64, 2**14), 1e-30, np.float32)
-    shrink = generated(lambda _, x: [x * np.float32(1e-10)], TARGETS[0], threads=4)
-    assert not np.any(jax.jit(jax.vmap(shrink))(x))

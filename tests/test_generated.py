@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from checking import assert_agree
 from generators import Draw, seeds
-from generators.networks import LAYERS, Network
+from generators.networks import KINDS, LAYERS, Network
 from guarding import TARGETS, assert_stays_in_bounds, limited_to, needs_target, traced_programs
 
 import tfl2jax
@@ -14,8 +14,6 @@ from tfl2jax.profiles import PROFILES
 from tfl2jax.testing.parity import as_tuple
 
 pytestmark = needs_target
-
-KINDS = "qint8", "quint8", "float32"
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ from generators.convolution import layer
 from generators.drawing import Operand, constant
 from generators.elementwise import fixed_output
 
+KINDS = "qint8", "quint8", "float32"
 CHANNELS = 1, 2, 3, 5, 8, 16, 17, 24, 40, 70
 LAYERS = {}
 

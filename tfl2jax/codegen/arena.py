@@ -1,6 +1,6 @@
 """Lays scratch buffers out, so that what is dead is overwritten while it is still in cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tfl2jax.codegen.expressions import WORD_BYTES
@@ -18,8 +18,17 @@ def with_slack(size: int) -> int:
     return size + WORD_BYTES - 1
 
 
+def _first_fit(size: int, taken: Iterable[tuple[int, int]]) -> int:
+    start = 0
+    for first, stop in sorted(taken):
+        if start + size <= first:
+            break
+        start = stop
+    return start
+
+
 def place(uses: Sequence[Sequence[Buffer]], sizes: Mapping[Buffer, int]) -> Arena:
-    """First fit, for the buffers that each step uses."""
+    """For the buffers that each step uses."""
     last_use = {buffer: step for step, used in enumerate(uses) for buffer in used}
     offsets: dict[Buffer, int] = {}
     live: dict[Buffer, tuple[int, int]] = {}
@@ -27,10 +36,10 @@ def place(uses: Sequence[Sequence[Buffer]], sizes: Mapping[Buffer, int]) -> Aren
     for step, used in enumerate(uses):
         for buffer in used:
             if buffer not in offsets:
-                start, size = 0, -(-with_slack(sizes[buffer]) // ALIGNMENT) * ALIGNMENT
-                for first, stop in sorted(live.values()):
-                    start = start if start + size <= first else max(start, stop)
-                offsets[buffer], live[buffer] = start, (start, start + size)
+                size = with_slack(sizes[buffer])
+                size += -size % ALIGNMENT
+                offsets[buffer] = start = _first_fit(size, live.values())
+                live[buffer] = start, start + size
                 end = max(end, start + size)
         live = {buffer: span for buffer, span in live.items() if last_use[buffer] > step}
     return Arena(offsets, end)

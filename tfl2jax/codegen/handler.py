@@ -5,6 +5,7 @@ memory would fault in again each time.
 """
 
 import ctypes
+from ctypes import c_int64, c_void_p
 from typing import Any
 
 from tfl2jax.codegen import ffi_types as ffi
@@ -14,19 +15,37 @@ from tfl2jax.codegen.operands import ALIGNMENT
 _KEPT_ARENAS = 256
 _LARGEST_KEPT_ARENA = 2**27
 _NO_MEMORY = b"tfl2jax could not allocate the scratch memory of a generated program.\0"
-_RESOURCE_EXHAUSTED = 8
 
 
 class Loaded(ctypes.Structure):
     """A program, as the state that XLA keeps for one call in an executable."""
 
-    _fields_ = ffi.fields("entry: ptr, arena_bytes, samples, tile, threads, is_released")
+    _fields_ = (
+        ("entry", c_void_p),
+        ("arena_bytes", c_int64),
+        ("samples", c_int64),
+        ("tile", c_int64),
+        ("threads", c_int64),
+        ("is_released", c_int64),
+    )
 
 
 class _Job(ctypes.Structure):
     """One execution, followed by its buffers. A helper may only start once the others are done."""
 
-    _fields_ = ffi.fields("program: ptr, tiles, claimed, done, holders, has_failed, buffers: ptr")
+    _fields_ = (
+        ("program", c_void_p),
+        ("tiles", c_int64),
+        ("claimed", c_int64),
+        ("done", c_int64),
+        ("holders", c_int64),
+        ("has_failed", c_int64),
+        ("buffers", c_void_p * 0),
+    )
+
+
+def _global(name: str) -> Value:
+    return Value("ptr", 0, f"@{name}")
 
 
 class _Code(Function):
@@ -64,11 +83,13 @@ class _Code(Function):
 
     def ask(self, frame: Value, function: Any, arguments: Value) -> Value:
         """Returns XLA's error, or null."""
-        callee = self.get(self.get(frame, ffi.CallFrame.api, "ptr"), function, "ptr")
+        api = self.get(frame, ffi.CallFrame.api, "ptr")
+        callee = self.get(api, function, "ptr")
         return self.own(callee.name, arguments, returns="ptr")
 
     def drop(self, frame: Value, error: Value) -> None:
-        self.ask(frame, ffi.Api.Error_Destroy, self.arguments(ffi.Error_Destroy_Args, error=error))
+        arguments = self.arguments(ffi.Error_Destroy_Args, error=error)
+        self.ask(frame, ffi.Api.Error_Destroy, arguments)
 
 
 def _take_arena() -> _Code:
@@ -76,18 +97,17 @@ def _take_arena() -> _Code:
     code = _Code("i64")
     (size,) = code.parameters
     with code.loop(_KEPT_ARENAS) as slot:
-        place = code.at(Value("ptr", 0, "@arenas"), slot, "ptr")
-        with code.provided(
-            code.is_set(code.do(f"load atomic ptr, {place} monotonic, align 8", "ptr"))
-        ):
+        place = code.at(_global("arenas"), slot, "ptr")
+        glimpse = code.do(f"load atomic ptr, {place} monotonic, align 8", "ptr")
+        with code.provided(code.is_set(glimpse)):
             kept = code.do(f"atomicrmw xchg {place}, ptr null seq_cst", "ptr")
             with code.provided(code.is_set(kept)):
-                with code.provided(code.binary("icmp uge", code.load(kept, "i64"), size)):
+                is_large_enough = code.binary("icmp uge", code.load(kept, "i64"), size)
+                with code.provided(is_large_enough):
                     code.leave(kept)
                 code.call("free", [kept])
-    fresh = code.call(
-        "aligned_alloc", [literal(ALIGNMENT), code.binary("add", size, ALIGNMENT)], "ptr"
-    )
+    with_header = code.binary("add", size, ALIGNMENT)
+    fresh = code.call("aligned_alloc", [literal(ALIGNMENT), with_header], "ptr")
     with code.provided(code.is_set(fresh)):
         code.store(size, fresh)
     code.leave(fresh)
@@ -97,11 +117,9 @@ def _take_arena() -> _Code:
 def _return_arena() -> _Code:
     code = _Code("ptr")
     (arena,) = code.parameters
-    with (
-        code.provided(code.binary("icmp ule", code.load(arena, "i64"), _LARGEST_KEPT_ARENA)),
-        code.loop(_KEPT_ARENAS) as slot,
-    ):
-        place = code.at(Value("ptr", 0, "@arenas"), slot, "ptr")
+    is_worth_keeping = code.binary("icmp ule", code.load(arena, "i64"), _LARGEST_KEPT_ARENA)
+    with code.provided(is_worth_keeping), code.loop(_KEPT_ARENAS) as slot:
+        place = code.at(_global("arenas"), slot, "ptr")
         swap = code.do(f"cmpxchg {place}, ptr null, {arena} seq_cst seq_cst", "{ptr, i1}")
         with code.provided(code.do(f"extractvalue {swap}, 1", "i1")):
             code.leave()
@@ -113,11 +131,13 @@ def _work() -> _Code:
     """Runs tiles until none is left. The program is only known to be alive while it holds one."""
     code = _Code("ptr")
     (job,) = code.parameters
-    tiles, claimed = code.get(job, _Job.tiles), [code.count(job, _Job.claimed, 1)]
+    tiles = code.get(job, _Job.tiles)
+    claimed = [code.count(job, _Job.claimed, 1)]
     with code.provided(code.binary("icmp sge", claimed[0], tiles)):
         code.leave()
     program = code.get(job, _Job.program, "ptr")
-    entry, tile = code.get(program, Loaded.entry, "ptr"), code.get(program, Loaded.tile)
+    entry = code.get(program, Loaded.entry, "ptr")
+    tile = code.get(program, Loaded.tile)
     last = code.binary("sub", code.get(program, Loaded.samples), tile)
     arena = code.own("@take_arena", code.get(program, Loaded.arena_bytes), returns="ptr")
     with code.loop(tiles, claimed) as tiles_done:
@@ -140,7 +160,8 @@ def _work() -> _Code:
 def _let_go() -> _Code:
     code = _Code("ptr")
     (job,) = code.parameters
-    with code.provided(code.binary("icmp eq", code.count(job, _Job.holders, -1), 1)):
+    holders = code.count(job, _Job.holders, -1)
+    with code.provided(code.binary("icmp eq", holders, 1)):
         code.call("free", [job])
     return code
 
@@ -156,16 +177,16 @@ def _call_helpers() -> _Code:
     """So many at most. Without a pool, the calling thread works alone."""
     code = _Code("ptr", "ptr", "i64")
     frame, job, most = code.parameters
-    context, size = code.get(frame, ffi.CallFrame.ctx, "ptr"), code.do("alloca i64", "ptr")
+    context = code.get(frame, ffi.CallFrame.ctx, "ptr")
+    size = code.do("alloca i64", "ptr")
     question = code.arguments(ffi.ThreadPool_NumThreads_Args, ctx=context, num_threads=size)
-    task = code.arguments(
-        ffi.ThreadPool_Schedule_Args, ctx=context, task=Value("ptr", 0, "@help"), data=job
-    )
+    task = code.arguments(ffi.ThreadPool_Schedule_Args, ctx=context, task=_global("help"), data=job)
     error = code.ask(frame, ffi.Api.ThreadPool_NumThreads, question)
     with code.provided(code.is_set(error)):
         code.drop(frame, error)
         code.leave()
-    helpers = code.intrinsic("smin", code.binary("sub", code.load(size, "i64"), 1), most)
+    others = code.binary("sub", code.load(size, "i64"), 1)
+    helpers = code.intrinsic("smin", others, most)
     with code.provided(code.binary("icmp sgt", helpers, 0)), code.loop(helpers):
         code.count(job, _Job.holders, 1)
         error = code.ask(frame, ffi.Api.ThreadPool_Schedule, task)
@@ -176,59 +197,74 @@ def _call_helpers() -> _Code:
     return code
 
 
+def _buffers(code: _Code, listed: Value, size: Any, entries: Any) -> tuple[Value, Value]:
+    """How many a list of XLA's has, and the pointers to them."""
+    return code.get(listed, size), code.get(listed, entries, "ptr")
+
+
 def _new_job(code: _Code, frame: Value) -> Value:
-    """With the call's buffers, or null."""
-    lists = [code.address(frame, side) for side in (ffi.CallFrame.args, ffi.CallFrame.rets)]
-    counts = [code.get(side, ffi.Args.size) for side in lists]
-    size = code.binary(
-        "add", code.binary("mul", code.binary("add", *counts), 8), ctypes.sizeof(_Job)
-    )
+    """With the addresses of the operands, and then those of the results."""
+    lists = [
+        _buffers(code, code.address(frame, ffi.CallFrame.args), ffi.Args.size, ffi.Args.args),
+        _buffers(code, code.address(frame, ffi.CallFrame.rets), ffi.Rets.size, ffi.Rets.rets),
+    ]
+    total = code.binary("add", *(count for count, _ in lists))
+    address_bytes = code.binary("mul", total, ctypes.sizeof(c_void_p))
+    size = code.binary("add", address_bytes, ctypes.sizeof(_Job))
     job = code.call("calloc", [literal(1), size], "ptr")
     with code.provided(code.is_null(job)):
         code.leave(_out_of_memory(code, frame))
     start = code.address(job, _Job.buffers)
-    for side, count in zip(lists, counts, strict=True):
+    for count, buffers in lists:
         with code.loop(count) as index:
-            buffer = code.load(code.at(code.get(side, ffi.Args.args, "ptr"), index, "ptr"), "ptr")
-            code.store(code.get(buffer, ffi.Buffer.data, "ptr"), code.at(start, index, "ptr"))
+            buffer = code.load(code.at(buffers, index, "ptr"), "ptr")
+            data = code.get(buffer, ffi.Buffer.data, "ptr")
+            code.store(data, code.at(start, index, "ptr"))
         start = code.at(start, count, "ptr")
     return job
 
 
 def _out_of_memory(code: _Code, frame: Value) -> Value:
-    message, kind = Value("ptr", 0, "@no_memory"), literal(_RESOURCE_EXHAUSTED, "i32")
-    return code.ask(
-        frame,
-        ffi.Api.Error_Create,
-        code.arguments(ffi.Error_Create_Args, message=message, errc=kind),
-    )
+    kind = literal(ffi.ERROR_CODE_RESOURCE_EXHAUSTED, "i32")
+    arguments = code.arguments(ffi.Error_Create_Args, message=_global("no_memory"), errc=kind)
+    return code.ask(frame, ffi.Api.Error_Create, arguments)
+
+
+def _loaded_program(code: _Code, frame: Value) -> Value:
+    context = code.get(frame, ffi.CallFrame.ctx, "ptr")
+    question = code.arguments(ffi.State_Get_Args, ctx=context, type_id=_global("type_id"))
+    error = code.ask(frame, ffi.Api.State_Get, question)
+    with code.provided(code.is_set(error)):
+        code.leave(error)
+    return code.get(question, ffi.State_Get_Args.state, "ptr")
+
+
+def _count_tiles(code: _Code, program: Value) -> Value:
+    tile = code.get(program, Loaded.tile)
+    rounded_up = code.binary("add", code.get(program, Loaded.samples), code.binary("sub", tile, 1))
+    return code.binary("udiv", rounded_up, tile)
 
 
 def _execute() -> _Code:
     code = _Code("ptr")
     (frame,) = code.parameters
-    state = code.arguments(ffi.State_Get_Args, type_id=Value("ptr", 0, "@type_id"))
-    with code.provided(code.is_set(code.get(frame, ffi.CallFrame.extension_start, "ptr"))):
-        describe = code.load(Value("ptr", 0, "@describe"), "ptr")
+    is_question = code.is_set(code.get(frame, ffi.CallFrame.extension_start, "ptr"))
+    with code.provided(is_question):
+        describe = code.load(_global("describe"), "ptr")
         code.leave(code.own(describe.name, frame, returns="ptr"))
-    code.set(state, ffi.State_Get_Args.ctx, code.get(frame, ffi.CallFrame.ctx, "ptr"))
-    error = code.ask(frame, ffi.Api.State_Get, state)
-    with code.provided(code.is_set(error)):
-        code.leave(error)
-    program, job = code.get(state, ffi.State_Get_Args.state, "ptr"), _new_job(code, frame)
-    samples, tile = code.get(program, Loaded.samples), code.get(program, Loaded.tile)
-    tiles = code.binary("add", code.binary("sdiv", code.binary("sub", samples, 1), tile), 1)
+    program = _loaded_program(code, frame)
+    job = _new_job(code, frame)
+    tiles = _count_tiles(code, program)
     code.set(job, _Job.program, program)
     code.set(job, _Job.tiles, tiles)
     code.set(job, _Job.holders, 1)
-    helpers = code.binary(
-        "sub", code.intrinsic("smin", tiles, code.get(program, Loaded.threads)), 1
-    )
-    with code.provided(code.binary("icmp sgt", helpers, 0)):
-        code.own("@call_helpers", frame, job, helpers)
+    threads = code.intrinsic("smin", tiles, code.get(program, Loaded.threads))
+    with code.provided(code.binary("icmp sgt", threads, 1)):
+        code.own("@call_helpers", frame, job, code.binary("sub", threads, 1))
     code.own("@work", job)
     with code.forever():
-        with code.provided(code.binary("icmp eq", code.count(job, _Job.done, 0), tiles)):
+        done = code.count(job, _Job.done, 0)
+        with code.provided(code.binary("icmp eq", done, tiles)):
             has_failed = code.binary("icmp ne", code.get(job, _Job.has_failed), 0)
             code.own("@let_go", job)
             with code.provided(has_failed):
@@ -258,13 +294,14 @@ def text() -> str:
         "release": (_release(), "void"),
     }
     message = "".join(f"\\{byte:02x}" for byte in _NO_MEMORY)
+    declarations = {line for code, _ in functions.values() for line in code.declarations}
     return "\n".join(
         [
             f"@arenas = internal global [{_KEPT_ARENAS} x ptr] zeroinitializer, align 8",
             f'@no_memory = internal constant [{len(_NO_MEMORY)} x i8] c"{message}"',
             "@describe = global ptr null",
             "@type_id = global i64 0",
-            *sorted(set[str]().union(*(code.declarations for code, _ in functions.values()))),
+            *sorted(declarations),
             *(
                 code.definition(name, returns, "nounwind noinline optnone")
                 for name, (code, returns) in functions.items()

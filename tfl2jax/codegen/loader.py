@@ -21,7 +21,6 @@ TARGET = "tfl2jax_generated_1"
 
 _HEADER = struct.Struct("4q")
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-_INTERNAL_ERROR = 13
 _LOCK = threading.Lock()
 
 
@@ -29,13 +28,25 @@ def attribute(compiled: Compiled, samples: int, threads: int) -> bytes:
     return _HEADER.pack(compiled.arena_bytes, samples, compiled.tile, threads) + compiled.code
 
 
-def _ask(frame: Any, function: str, structure: Any, **values: Any) -> int | None:
-    """Calls XLA, and returns its error."""
+def _ask(frame: ffi.CallFrame, function: str, **values: Any) -> int | None:
+    """Calls one of XLA's functions, and returns its error."""
+    structure = getattr(ffi, f"{function}_Args")
     arguments = structure(struct_size=ctypes.sizeof(structure), **values)
-    error: int | None = _Function(getattr(ffi.Api.from_address(frame.api), function))(
-        ctypes.addressof(arguments)
-    )
+    callee = _Function(getattr(ffi.Api.from_address(frame.api), function))
+    error: int | None = callee(ctypes.addressof(arguments))
     return error
+
+
+def _error(frame: ffi.CallFrame, text: str) -> int | None:
+    message = ctypes.create_string_buffer(text.encode())
+    address = ctypes.addressof(message)
+    return _ask(frame, "Error_Create", message=address, errc=ffi.ERROR_CODE_INTERNAL)
+
+
+def _only_attribute(frame: ffi.CallFrame) -> bytes:
+    address = ctypes.c_size_t.from_address(frame.attrs.attrs).value
+    span = ffi.ByteSpan.from_address(address)
+    return ctypes.string_at(span.ptr, span.len)
 
 
 class _Loader:
@@ -44,61 +55,49 @@ class _Loader:
         self._lock = threading.Lock()
         self.programs: list[tuple[handler.Loaded, Any]] = []
         """Each with the engine that holds its code."""
-        self._instantiate = _Function(self._handle)
-        self._type_id = ctypes.c_int64.from_address(
-            self._engine.get_global_value_address("type_id")
-        )
-        describe = ctypes.c_void_p.from_address(self._engine.get_global_value_address("describe"))
-        describe.value = ctypes.cast(self._instantiate, ctypes.c_void_p).value
-        release, execute = map(self._engine.get_function_address, ("release", "execute"))
+        self._callback = _Function(self._handle)
+        instantiate = ctypes.cast(self._callback, ctypes.c_void_p).value
+        assert instantiate
+        describe = self._engine.get_global_value_address("describe")
+        ctypes.c_void_p.from_address(describe).value = instantiate
+        self._type_id = self._engine.get_global_value_address("type_id")
+        release = self._engine.get_function_address("release")
         self._type = ffi.TypeInfo(struct_size=ctypes.sizeof(ffi.TypeInfo), deleter=release)
         # Executables may be destroyed after every module has been.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         extension.register_handler(
             TARGET,
-            instantiate=describe.value or 0,
-            execute=execute,
-            type_id=ctypes.addressof(self._type_id),
+            instantiate=instantiate,
+            execute=self._engine.get_function_address("execute"),
+            type_id=self._type_id,
             type_info=ctypes.addressof(self._type),
         )
 
     def _handle(self, address: int) -> int | None:
         frame = ffi.CallFrame.from_address(address)
         if frame.extension_start:
-            self._describe(ffi.Metadata_Extension.from_address(frame.extension_start).metadata)
+            question = ffi.Metadata_Extension.from_address(frame.extension_start)
+            self._describe(ffi.Metadata.from_address(question.metadata))
             return None
         try:
-            state = ctypes.addressof(self._load(frame))
+            program = self._load(_only_attribute(frame))
         except BaseException as error:  # Nothing may unwind through XLA.
-            message = ctypes.create_string_buffer(
-                f"tfl2jax could not load its code: {error!r}".encode()
-            )
-            return _ask(
-                frame,
-                "Error_Create",
-                ffi.Error_Create_Args,
-                message=ctypes.addressof(message),
-                errc=_INTERNAL_ERROR,
-            )
-        type_id = ctypes.addressof(self._type_id)
-        return _ask(
-            frame, "State_Set", ffi.State_Set_Args, ctx=frame.ctx, type_id=type_id, state=state
-        )
+            return _error(frame, f"tfl2jax could not load its code: {error!r}")
+        state = ctypes.addressof(program)
+        return _ask(frame, "State_Set", ctx=frame.ctx, type_id=self._type_id, state=state)
 
-    def _describe(self, address: int) -> None:
-        metadata = ffi.Metadata.from_address(address)
-        metadata.api_version = ffi.Api_Version(
-            ctypes.sizeof(ffi.Api_Version), None, *ffi.API_VERSION
-        )
-        metadata.traits, metadata.state_type_id = 0, self._type_id.value
+    def _describe(self, metadata: ffi.Metadata) -> None:
+        size = ctypes.sizeof(ffi.Api_Version)
+        metadata.api_version = ffi.Api_Version(size, None, *ffi.API_VERSION)
+        metadata.traits = 0
+        metadata.state_type_id = ctypes.c_int64.from_address(self._type_id).value
 
-    def _load(self, frame: Any) -> handler.Loaded:
-        span = ffi.ByteSpan.from_address(ctypes.c_int64.from_address(frame.attrs.attrs).value)
-        content = ctypes.string_at(span.ptr, span.len)
-        engine = assembly.linked(content[_HEADER.size :])
-        program = handler.Loaded(engine.get_function_address(ENTRY), *_HEADER.unpack_from(content))
+    def _load(self, attribute: bytes) -> handler.Loaded:
+        engine = assembly.linked(attribute[_HEADER.size :])
+        entry = engine.get_function_address(ENTRY)
+        program = handler.Loaded(entry, *_HEADER.unpack_from(attribute))
         with self._lock:
-            self.programs = [entry for entry in self.programs if not entry[0].is_released]
+            self.programs = [pair for pair in self.programs if not pair[0].is_released]
             self.programs.append((program, engine))
         return program
 

@@ -36,15 +36,13 @@ def _works(target: Target) -> bool:
 
 
 def _multiply(target: Target) -> None:
-    x, w = (
-        np.arange(size * 20, dtype=np.int32).reshape(size, 20).astype(np.int8) for size in (2, 9)
-    )
+    w = np.arange(9 * 20).reshape(9, 20).astype(np.int8)
+    x = w[:2]
 
     def generated(x: Array) -> Array:
         region = Region(target, threads=1)
-        sums = region.take(
-            lambda x: region.kernels.matmul(Factor(x), Factor(w), None, unchanged), [x]
-        )
+        matmul = region.kernels.matmul
+        sums = region.take(lambda x: matmul(Factor(x), Factor(w), None, unchanged), [x])
         return region.run(sums or ())[0]
 
     with (
