@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from tfl2jax.codegen import Region, arena, assembly, programs, targets
+from tfl2jax.codegen import Region, arena, assembly, programs, targets, usable_target
 
 PAGE = mmap.PAGESIZE
 _PROT_NONE = 0
@@ -39,6 +39,7 @@ def generated(function, target, threads=1):
 @contextlib.contextmanager
 def traced_programs():
     """A list of each program that is traced, with its constants."""
+    usable_target()  # Its self-test is a program too.
     seen, take_constants = [], programs.Program.take_constants
 
     def record(program):

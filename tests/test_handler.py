@@ -111,11 +111,15 @@ def test_code_comes_back_from_the_persistent_cache(batch, tmp_path):
 
 def test_an_object_too_large_for_the_cache_still_runs(monkeypatch):
     def padded(*arguments, object_code=assembly.object_code):
+        compiled.append(arguments)
         return object_code(*arguments) + bytes(programs._KEPT_CODE_BYTES)
 
+    loader.start()
+    compiled = []
     monkeypatch.setattr(assembly, "object_code", padded)
     x = np.arange(1231, dtype=np.int32)
     assert_equal(on_the_cpu(lambda x: x * x)(x), x * x)
+    assert compiled
 
 
 @pytest.mark.parametrize("axes", [(0,), (0, 3), (3, 0)])

@@ -34,15 +34,16 @@ def ops_left_to_xla():
 @pytest.mark.parametrize("arithmetic", PROFILES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_is_one_region(name, kind, arithmetic, monkeypatch):
+def test_a_layer_joins_the_region_before_it(name, kind, arithmetic, monkeypatch):
     monkeypatch.setattr(regions, "FEWEST_VALUES", 0)
     for seed in seeds((name, kind, arithmetic), weight=0.5):
         network = Network(Draw(seed, "", kind))
-        network.grow(name)
+        network.grow("pool")
+        network.grow(name, network.computed[-1])
         try:
             model = tfl2jax.load(network.file(), arithmetic=arithmetic, backends="CpuAcc")
         except tfl2jax.UnsupportedError:
             continue
         with ops_left_to_xla() as left, traced_programs() as traced:
             jax.eval_shape(model, *network.inputs)
-        assert set(left) <= {"RESHAPE", "STORE"} and len(traced) <= 1, (left, len(traced))
+        assert not left and len(traced) == 1

@@ -245,6 +245,11 @@ def _reduce(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
     return to.combine(x, op, len(axes))
 
 
+@_lowers("tfl2jax_sum_in_order")
+def _sum_in_order(to: Lowering, _: Equation, x: Tensor) -> Tensor:
+    return to.reduce(to.settle(x), Reduction("add", 1))
+
+
 def _taken_axis(equation: Equation) -> int | None:
     """The axis, if a gather is what `take` makes of indices that are clipped or inside."""
     (x, indices), numbers = equation.operands, equation.params["dimension_numbers"]

@@ -54,6 +54,15 @@ def _batch_contract(operands: Sequence[Array], batch_axes: Sequence[Any], **para
     return _contract(jnp.broadcast_to(x, (max(len(x), len(w)), *x.shape[1:])), w, **params), [0]
 
 
+def _totals_of(x: Any) -> list[Any]:
+    return [x.update(shape=x.shape[:-1])]
+
+
+def _batch_sum(operands: Sequence[Array], axes: Sequence[Any]) -> Any:
+    return _sum_in_order(_leading(*operands, *axes)), [0]
+
+
+_sum_in_order = extension.primitive("sum_in_order", _totals_of, _batch_sum)
 _slide = extension.primitive("slide", _windows_of, _batch_slide)
 _contract = extension.primitive("contract", _sums_of, _batch_contract)
 
@@ -114,6 +123,9 @@ class GeneratedKernels(Kernels):
         terms = lax.mul(cells, weights.reshape((1,) * rank + weights.shape))
         sums = lax.reduce_sum(terms, tuple(range(rank, cells.ndim - 1)))
         return finish(add_bias(sums, fold_zero_point(_biased(x), w, bias)))
+
+    def sum_in_order(self, x: Array) -> Array:
+        return _sum_in_order(x)[0]
 
     def pool(self, x: Array, window: Window, combine: Combine, identity: Any) -> Array:
         x, rank = self.padded(Factor(x, identity), window.pads(x)), len(window.size)

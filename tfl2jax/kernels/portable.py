@@ -224,6 +224,12 @@ class Kernels:
         """Combines the values along some axes, in the type of `identity`."""
         return lax.reduce(self.materialize(x).astype(identity.dtype), identity, combine, axes)
 
+    def sum_in_order(self, x: Array) -> Array:
+        """Of finite floats along the last axis, from the first to the last."""
+        terms = jnp.moveaxis(x, -1, 0)
+        sums, _ = lax.scan(lambda sums, term: (sums + term, None), 0 * terms[0], terms, unroll=16)
+        return sums
+
     def pool(self, x: Array, window: Window, combine: Combine, identity: Any) -> Array:
         """Combines each window's cells, in the type of `identity`, one axis after another."""
         positions, pads = window.positions(x), window.pads(x)

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from tfl2jax.arrays import Array, extremes
 from tfl2jax.ir import Node, Tensor
@@ -114,14 +113,13 @@ OPTIMIZED.add("SOFTMAX", "qint16", _reads("int16"))
 
 
 @OPTIMIZED.overrides("SOFTMAX", "q", _reads("int8", "uint8"), facts=PER_ROW)
-def softmax(x: Quantized, *, beta: float, out: Encoding) -> Array:
+def softmax(x: Quantized, *, beta: float, out: Encoding, kernels: Kernels) -> Array:
     """In float32, whose rounding makes the order of the sum matter."""
     table = tables.in_c("expf")(
         np.float32(-x.scale) * np.float32(beta) * np.arange(256, dtype=np.float32)
     )
     weights = jnp.asarray(tables.look_up(table, normalization.below_top(x)))
-    terms = jnp.moveaxis(weights, -1, 0)
-    total, _ = lax.scan(lambda total, term: (total + term, None), 0 * terms[0], terms, unroll=16)
+    total = kernels.sum_in_order(weights)
     shares = unfused(weights * true_divide(np.float32(1), total * np.float32(out.scale))[..., None])
     if out.dtype == np.uint8:
         return (shares + 0.5).clip(0, 255).astype(np.uint8)
