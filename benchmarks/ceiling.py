@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from benchmarks.timing import race
-from tfl2jax.model.model import plan_of
+from tfl2jax.api.model import plan_of
 
 _SIZE = 1024
 

@@ -15,8 +15,8 @@ from benchmarks import ceiling, litert
 from benchmarks.checking import PERIOD, Timed, check_first, repeated
 from benchmarks.timing import peak_bytes, race
 from tfl2jax import testing
-from tfl2jax.model.batching import leads_with_batch
-from tfl2jax.model.model import plan_of
+from tfl2jax.api.model import plan_of
+from tfl2jax.calling.batching import leads_with_batch
 from tfl2jax.testing import probes, running, samples
 from tfl2jax.testing.oracle import Oracle
 from tfl2jax.testing.parity import as_tuple

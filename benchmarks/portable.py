@@ -13,7 +13,7 @@ import numpy as np
 import tfl2jax
 from benchmarks.checking import PERIOD, repeated
 from benchmarks.timing import race, row
-from tfl2jax.model.model import plan_of
+from tfl2jax.api.model import plan_of
 from tfl2jax.testing import parity, probes, running, samples
 from tfl2jax.testing.oracle import Oracle
 

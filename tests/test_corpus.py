@@ -11,8 +11,8 @@ from checking import CORPUS, assert_agree, assert_equal, needs_shared
 
 import tfl2jax
 from tfl2jax import formats
+from tfl2jax.calling.binding import bind
 from tfl2jax.errors import ValueNeededError
-from tfl2jax.model import arguments
 from tfl2jax.testing import OracleError, assert_parity, probes, samples
 from tfl2jax.testing.parity import as_tuple
 
@@ -129,7 +129,7 @@ def test_the_gpu_strategies_lower_for_cuda_and_give_the_same_integers(name):
             export = jax.export.export(
                 jax.jit(lambda x, run=evaluate: run(x).results), platforms=["cuda"]
             )
-            text = export(arguments.inputs_of_call(plan, inputs, {})).mlir_module()
+            text = export(bind(plan, inputs, {}).inputs).mlir_module()
             assert not re.search(r"stablehlo\.convolution.*xu?i\d+>", text)
         if probes.kind_of(model) == "integer" and PATHS[name].parent.name == "models":
             assert_equal(*(results_of(m, [inputs])[0] for m in (model, tuned[signature])))

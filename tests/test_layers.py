@@ -6,7 +6,7 @@ from checking import ROOT
 
 LAYERS = """errors limits ir formats arrays quant kernels ops profiles passes folding
 extension codegen partition evaluate
-markup diagram options backends model pickles interpreter testing cli""".split()
+markup diagram options backends model calling runtime api pickles interpreter testing cli""".split()
 
 
 def test_imports_follow_the_layers():

@@ -12,7 +12,9 @@ from building import Net, dense_net, file_of, quantized_net
 from checking import assert_equal, compilations, output_of, start_python
 
 import tfl2jax
-from tfl2jax.model import programs, tiling
+from tfl2jax.calling.binding import Mode, bind
+from tfl2jax.model.memo import MOST_SHAPES
+from tfl2jax.runtime.compiler import Compiler
 from tfl2jax.testing import samples
 
 
@@ -43,9 +45,9 @@ def test_a_dropped_model_leaves_nothing_behind():
 def test_many_input_sizes_keep_a_bounded_number_of_programs():
     net = Net()
     model = tfl2jax.load(file_of(net.returning(net.add("NEG", net.input("float32", (1, None))))))
-    for size in range(1, 2 * programs.MOST_PROGRAMS):
+    for size in range(1, 2 * MOST_SHAPES):
         assert_equal(model(x := np.ones((1, size), np.float32)), -x)
-    assert len(model._plan.blueprint.compiler._executables) == programs.MOST_PROGRAMS
+    assert len(Compiler.of(model._plan.blueprint)._executables) == MOST_SHAPES
 
 
 def test_a_repeated_call_is_still_checked():
@@ -101,7 +103,7 @@ def totals(x, net, op):
 def test_a_free_batch_through_slices_and_scalars(build, how, expected, is_split):
     net, data = Net(), np.float32([[1, 2], [3, 4]])
     model = tfl2jax.load(file_of(net.returning(build(net.input("float32", (None, 2)), net, how))))
-    assert model._runner.is_batch([data]) == is_split
+    assert bind(model._plan, [data], {}).mode == (Mode.SPLITTABLE if is_split else Mode.ONCE)
     assert_equal(model(data), np.float32(expected))
 
 
@@ -117,23 +119,11 @@ def test_a_custom_op_may_call_back_into_jax():
             return np.asarray((jax.numpy.complex64(x[0]) @ jax.numpy.complex64(x[0])).real[None])
         def on_host(x):
             return jax.pure_callback(square, x, x, vmap_method="sequential")
-        tfl2jax.model.loops._TILE_BYTES = 1
+        tfl2jax.runtime.sizing._CACHED_BYTES = 1
         model = tfl2jax.load(file_of(net), custom_ops={"Square": on_host})
         print("least", model.predict(np.ones((64, 256, 256), np.float32)).min())
     """
     assert "least 256.0" in output_of(start_python(code))
-
-
-@pytest.mark.parametrize("is_on", [False, True])
-def test_the_garbage_collector_is_left_as_it_was(is_on):
-    (gc.enable if is_on else gc.disable)()
-    try:
-        tfl2jax.load(file_of(dense_net([[1, 2]], [3]))).predict([[1, 2]])
-        with pytest.raises(tfl2jax.FormatError):
-            tfl2jax.load(b"no model")
-        assert gc.isenabled() == is_on
-    finally:
-        gc.enable()
 
 
 def test_a_variable_on_both_sides_of_a_shape_that_depends_on_data():
@@ -148,13 +138,11 @@ def test_a_variable_on_both_sides_of_a_shape_that_depends_on_data():
     assert totals.tolist() == [3, 5]
 
 
-def test_vmap_in_tiles_keeps_results_and_gradients(monkeypatch):
-    monkeypatch.setattr(tiling, "_TILE_VALUES", 4)
+def test_vmap_keeps_results_and_gradients():
     net = Net()
     a, b = (net.input("float32", (1, 2)) for _ in range(2))
     model = tfl2jax.load(file_of(net.returning(net.add("MUL", a, b, shape=(1, 2)))))
     x = np.arange(10, dtype=np.float32).reshape(5, 1, 2)
-    assert "scan" in str(jax.make_jaxpr(jax.vmap(model))(x, x))
     assert_equal(jax.jit(jax.vmap(model))(x, x + 1), x * (x + 1))
     assert_equal(jax.jit(model)(x[:, 0], x[:, 0]), x[:, 0] ** 2)
     assert_equal(jax.vmap(model, (0, None))(x, x[1]), x * x[1])

@@ -3,22 +3,14 @@
 import jax
 import numpy as np
 import pytest
-from building import Net, file_of, quantized_net
+from building import Net, file_of
 from checking import assert_equal
 
 import tfl2jax
 from tfl2jax import limits, testing
-from tfl2jax.model import halves, loops, rolling, sections, stages
 from tfl2jax.ops import products
 from tfl2jax.passes import lookups
 from tfl2jax.testing import samples
-
-
-def spy_on(monkeypatch, owner, name):
-    """A list that grows by one for each call."""
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or function(*args))
-    return calls
 
 
 @pytest.mark.usefixtures("oracle")
@@ -40,34 +32,6 @@ def test_a_swish_is_one_table(type, arithmetic):
     testing.assert_parity(model, codes, codes[:, ::-1])
 
 
-def test_a_program_in_sections(monkeypatch):
-    file = file_of(quantized_net())
-    whole = tfl2jax.load(file, outputs=["features", "scores"], float_io=True)
-    (images,) = samples.seeded(whole.inputs, 3)
-    expected = whole(images[0]), whole.predict(images)
-    monkeypatch.setattr(sections, "_MOST_UNDIVIDED", 0)
-    monkeypatch.setattr(sections, "_LENGTH", 8)
-    cut = tfl2jax.load(file, outputs=["features", "scores"], float_io=True)
-    assert_equal(cut(images[0]), expected[0])
-    assert_equal(cut.predict(images), expected[1])
-
-
-@pytest.mark.parametrize("tile", [1, 4])
-def test_late_layers_on_more_samples(tile, monkeypatch):
-    file, outputs = file_of(quantized_net()), ["image", "features", "scores"]
-    whole, cut = (tfl2jax.load(file, outputs=outputs) for _ in range(2))
-    (images,) = samples.seeded(whole.inputs, 37)
-    expected = whole.predict(images)
-    monkeypatch.setattr(loops, "_tiling", lambda _: (tile, 16))
-    monkeypatch.setattr(loops, "_TILE_BYTES", 200)
-    monkeypatch.setattr(halves, "_LEAST_SAVING", 1)
-    replays = spy_on(monkeypatch, halves, "replay")
-    assert_equal(cut.predict(images[:2]), tuple(x[:2] for x in expected))
-    assert not replays
-    assert_equal(cut.predict(images), expected)
-    assert replays
-
-
 def residual_blocks(seed):
     """Each has scales of its own and reads a second input. One in the middle is also returned."""
     random, net, shape = np.random.default_rng(seed), Net(), (1, 8)
@@ -86,14 +50,12 @@ def residual_blocks(seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_repeated_blocks_in_a_loop(seed, oracle, monkeypatch):
-    monkeypatch.setattr(sections, "_MOST_UNDIVIDED", 1000)
-    rolled, file = spy_on(monkeypatch, rolling, "_as_loop"), residual_blocks(seed)
+def test_many_repeated_blocks(seed, oracle):
+    file = residual_blocks(seed)
     model = tfl2jax.load(file)
     inputs = samples.seeded(model.inputs, 5)
     expected = oracle.run(file, list(zip(*inputs, strict=True)))
     assert_equal(model(*(x[0] for x in inputs)), tuple(expected[0]))
-    assert len(rolled) == 2
     assert_equal(model.predict(*inputs), tuple(map(np.concatenate, zip(*expected, strict=True))))
 
 
@@ -124,16 +86,15 @@ def delay_lines():
 
 
 @pytest.mark.parametrize("count", [0, 1, 45, 1100])
-def test_a_stream_in_stages(count, monkeypatch):
+def test_a_scan_through_delay_lines_equals_its_steps(count):
     xs = np.random.default_rng(0).integers(-3, 4, (count, 1, 4)).astype(np.float32)
-    plain, staged = (tfl2jax.load(delay_lines()) for _ in range(2))
-    expected, last = plain.scan(plain.init_state(), xs)
-    monkeypatch.setattr(stages.Stages, "are_worthwhile", lambda _: True)
-    replays = spy_on(monkeypatch, stages.Stages, "replay")
-    outputs, state = staged.scan(staged.init_state(), xs)
-    assert replays
-    assert_equal(outputs, expected)
-    jax.tree.map(assert_equal, state, last)
+    model = tfl2jax.load(delay_lines())
+    outputs, last = model.scan(state := model.init_state(), xs)
+    assert [len(y) for y in outputs] == [count] * 3
+    for x, *scanned in zip(xs, *map(np.asarray, outputs), strict=True):
+        stepped, state = model.step(state, x)
+        assert_equal(tuple(scanned), stepped)
+    jax.tree.map(assert_equal, last, state)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from building import Net, file_of
 from checking import DIGITS, ROOT, assert_equal, output_of, start_python
 
 import tfl2jax
-from tfl2jax.model import threads
+from tfl2jax.runtime import threads
 from tfl2jax.testing import samples
 
 
@@ -29,7 +29,7 @@ def test_four_devices(digits, tmp_path):
         sys.path.append("tests")
         from test_state import doubling_loop, running_total
         model, x, y = tfl2jax.load(sys.argv[1]), *np.load(sys.argv[2]).values()
-        assert len(model._runner.devices) == 4 and np.array_equal(model.predict(x), y)
+        assert len(model._runner.direct.devices) == 4 and np.array_equal(model.predict(x), y)
         assert tfl2jax.load(sys.argv[1], backends="cpu:2")(x[:1]).devices() == {jax.devices()[2]}
 
         mesh = jax.make_mesh((4,), ("samples",), axis_types=(AxisType.Auto,))

@@ -1,6 +1,8 @@
 """TFLite and Circle models as jitted JAX functions, bit-exact with LiteRT."""
 
 from tfl2jax import pickles as _pickles  # noqa: F401  It tells pickle how to write a model.
+from tfl2jax.api.load import load
+from tfl2jax.api.model import Model
 from tfl2jax.errors import (
     BackendError,
     Error,
@@ -18,8 +20,6 @@ from tfl2jax.interpreter import (
     load_delegate,
 )
 from tfl2jax.model.inspection import inspect
-from tfl2jax.model.load import load
-from tfl2jax.model.model import Model
 from tfl2jax.model.specs import TensorSpec
 from tfl2jax.options import Options
 

@@ -2,6 +2,8 @@
 
 import difflib
 import functools
+import logging
+import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,14 +12,16 @@ from typing import Any
 
 import jax
 import joblib
-from absl import logging
 
 from tfl2jax import codegen
 from tfl2jax.errors import BackendError, suggestion
 from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
 from tfl2jax.options import Options
 
+_LOG = logging.getLogger(__name__)
+
 _core_count: Callable[[], int] = functools.cache(joblib.cpu_count)
+"""Unlike the standard library's, it honours a container's quota."""
 
 _PLATFORMS = {
     "GpuAcc": "gpu",
@@ -30,6 +34,19 @@ _NEVER_AVAILABLE = (
     "EthosNPU GpuFsa TosaRef NNAPI HEXAGON EDGETPU EDGETPU_CORAL CORE_ML MTK_NEURON".split()
 )
 """Backends and delegates of other runtimes, which a borrowed list may well name."""
+
+note_process = functools.cache(os.getpid)
+"""The process that first used JAX's devices through a model."""
+
+
+def refuse_fork() -> None:
+    """A forked child inherits XLA's locks and queues but none of its threads, so it would hang."""
+    if note_process() != os.getpid():
+        raise BackendError(
+            "This process was forked from one that had loaded a model, and JAX cannot run in it. "
+            "Start workers with multiprocessing.get_context('spawn'), or use model.predict, which "
+            "keeps every core busy."
+        )
 
 
 @dataclass(frozen=True)
@@ -116,10 +133,10 @@ def _first_available(preferences: Sequence[Any]) -> Backend:
         try:
             backend = _of_device(entry) if isinstance(entry, jax.Device) else _of_name(str(entry))
         except BackendError as reason:
-            logging.info("Skipping the backend %r: %s", entry, reason)
+            _LOG.info("Skipping the backend %r: %s", entry, reason)
             reasons.append(f"\n  - {entry!r}: {reason}")
         else:
-            logging.info("Running on %s (%s).", backend.id, backend.device)
+            _LOG.info("Running on %s (%s).", backend.id, backend.device)
             return backend
     raise BackendError(
         f"No backend in the list is available:{''.join(reasons)}\nAdd CpuAcc, which always is."

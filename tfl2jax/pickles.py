@@ -6,6 +6,7 @@ file. What the first two return is only ever passed on to the next.
 """
 
 import copyreg
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +14,10 @@ import jax
 import numpy as np
 
 from tfl2jax import backends, formats
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import FormatError
 from tfl2jax.model import blueprint as blueprints
 from tfl2jax.model.blueprint import Blueprint
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.model.plan import Plan, Settings
 from tfl2jax.options import Options
 
@@ -108,3 +109,6 @@ def restore_model(entry_point: Any, weights: dict[str, Any]) -> Model:
 copyreg.pickle(Blueprint, _reduce_file)
 copyreg.pickle(Plan, _reduce_entry_point)
 copyreg.pickle(Model, _reduce_model)
+
+# Where a pickle of release 0.1.0 looks for the class.
+sys.modules["tfl2jax.model.model"] = sys.modules[Model.__module__]

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 import tfl2jax
 from tfl2jax import InputError, Model, TensorSpec, markup, testing
+from tfl2jax.api.model import plan_of
 from tfl2jax.cli import arrays, exporting
 from tfl2jax.cli.inputs import Inputs, read_inputs
 from tfl2jax.cli.reading import read_labels
 from tfl2jax.model import files
-from tfl2jax.model.model import plan_of
 from tfl2jax.quant import Encoding
 from tfl2jax.testing import samples
 from tfl2jax.testing.parity import as_tuple

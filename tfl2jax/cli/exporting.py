@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.export
 
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.arrays import Array
-from tfl2jax.model import batching
-from tfl2jax.model.model import Model, plan_of
+from tfl2jax.calling import batching
 
 
 def exported(model: Model, platforms: Sequence[str]) -> jax.export.Exported:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfl2jax.api.model import Model, plan_of
+from tfl2jax.calling import arguments, batching
 from tfl2jax.cli import pictures
 from tfl2jax.cli.arrays import Arrays, is_array_file, read_arrays
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Shape
-from tfl2jax.model import arguments, batching
-from tfl2jax.model.model import Model, plan_of
 
 
 class Inputs(NamedTuple):
@@ -47,7 +47,7 @@ def read_inputs(
 
 def _of_arrays(model: Model, paths: Sequence[Path]) -> Inputs:
     plan = plan_of(model)
-    arrays = arguments.bind(plan, *read_arrays(paths, plan.input_names))
+    arrays = arguments.in_order(plan, *read_arrays(paths, plan.input_names))
     is_one_call = all(
         x is None or batching.fits(x.shape, _one_call(spec.shape))
         for x, spec in zip(arrays, model.inputs, strict=True)

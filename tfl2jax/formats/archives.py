@@ -3,19 +3,19 @@
 import contextlib
 import copy
 import io
+import logging
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from absl import logging
-
 from tfl2jax import limits
 from tfl2jax.errors import FormatError, LimitError, listing
 from tfl2jax.formats import lookalikes
 from tfl2jax.formats.dialects import dialect_of
 
+_LOG = logging.getLogger(__name__)
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError, RuntimeError, ValueError
 _MEMBER_ALIGNMENT = 16
 _LOCAL_HEADER_BYTES = 30
@@ -87,7 +87,7 @@ def appended_files(data: bytes) -> dict[str, bytes]:
         raise
     except FormatError as error:
         if b"PK\x05\x06" in data[-22:]:
-            logging.warning("Leaving out the model's appended files, because %s", error)
+            _LOG.warning("Leaving out the model's appended files, because %s", error)
         return {}
 
 

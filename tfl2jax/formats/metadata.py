@@ -1,8 +1,7 @@
 """The notes that the TFLite metadata tools add to a model's inputs and outputs."""
 
+import logging
 from collections.abc import Mapping
-
-from absl import logging
 
 from tfl2jax.errors import FormatError
 from tfl2jax.formats import flatbuffer
@@ -12,6 +11,7 @@ from tfl2jax.ir import Annotation, Module, Normalization, TensorId
 
 SCHEMA = load_schema("metadata.schema", root="ModelMetadata", identifier=b"M001")
 ENTRY = "TFLITE_METADATA"
+_LOG = logging.getLogger(__name__)
 
 
 def read_annotations(module: Module) -> dict[TensorId, Annotation]:
@@ -20,7 +20,7 @@ def read_annotations(module: Module) -> dict[TensorId, Annotation]:
     try:
         root = flatbuffer.decode(module.metadata[ENTRY], SCHEMA)
     except FormatError as error:
-        logging.warning("Leaving out the model's %s, because %s", ENTRY, error)
+        _LOG.warning("Leaving out the model's %s, because %s", ENTRY, error)
         return {}
     return {
         TensorId(graph.index, tensor): _annotation(notes, module.associated_files)

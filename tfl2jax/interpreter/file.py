@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
+from tfl2jax.api.load import load
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import FormatError, UnsupportedError
 from tfl2jax.interpreter.errors import UsageError
 from tfl2jax.ir import TensorId
 from tfl2jax.model import files
-from tfl2jax.model.load import load
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.ops.variables import State
 
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import ValueNeededError
 from tfl2jax.evaluate import NodeError
 from tfl2jax.ir import DTYPES
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.ops.variables import State
 
 Shapes = tuple[tuple[int, ...], ...]

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax import limits
+from tfl2jax.api.model import Model
 from tfl2jax.errors import Error
 from tfl2jax.evaluate import NodeError
 from tfl2jax.interpreter import details, invoking
 from tfl2jax.interpreter.errors import UsageError, raising
 from tfl2jax.interpreter.file import File
 from tfl2jax.ir import DTYPES, Tensor, TensorId
-from tfl2jax.model.model import Model
 from tfl2jax.ops.variables import State, variable_key
 
 _MOST_ALLOCATIONS = 32

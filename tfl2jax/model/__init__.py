@@ -1,1 +1,1 @@
-"""The public API: loading, calling and batching a model."""
+"""The description of what was loaded: the file, its entry points and its weights."""

@@ -15,7 +15,7 @@ from tfl2jax.errors import FormatError, OptionError, suggestion
 from tfl2jax.formats import released
 from tfl2jax.ir import Module, TensorId
 from tfl2jax.model.keys import tensor_keys
-from tfl2jax.model.programs import Compiler
+from tfl2jax.model.memo import Memo
 from tfl2jax.passes import circle, params, real, rewrites
 from tfl2jax.passes.custom import CustomOps, with_functions
 from tfl2jax.profiles import CIRCLE_REFERENCE, PROFILES, Profile
@@ -85,8 +85,8 @@ class Blueprint:
         return {key: at for at, key in self.keys.items()}
 
     @functools.cached_property
-    def compiler(self) -> Compiler:
-        return Compiler()
+    def memo(self) -> Memo:
+        return Memo()
 
     @functools.cached_property
     def identity(self) -> Hashable:

@@ -32,19 +32,19 @@ def open_source(source: Source) -> tuple[str, formats.ModelFile]:
         name, folder = repr(str(path)), path.parent
         if path.is_dir():
             raise FormatError(f"Cannot load {name}: it is a folder. Name a .tflite file in it.")
-        with path.open("rb", buffering=0) as file, blaming(name):
+        with path.open("rb", buffering=0) as file, naming_file(name):
             if file.seekable():  # A large file of another kind is not worth reading.
                 lookalikes.refuse(file.read(512))
                 file.seek(0)
             data = file.readall()
     else:
         raise InputError(f"A model is a path or the file's bytes, not {type(source).__name__}.")
-    with blaming(name):
+    with naming_file(name):
         return name, formats.read_file(data, folder)
 
 
 @contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
+def naming_file(name: str) -> Iterator[None]:
     """Puts the file's name in front of what the lower layers find wrong with it."""
     try:
         yield

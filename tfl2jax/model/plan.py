@@ -11,16 +11,16 @@ import jax
 import numpy as np
 
 from tfl2jax.arrays import Array
-from tfl2jax.backends import Backend
+from tfl2jax.backends import Backend, note_process
 from tfl2jax.codegen import Region
 from tfl2jax.errors import FormatError, InputError, UnsupportedError
 from tfl2jax.evaluate import FAULT, Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
-from tfl2jax.model import threads
 from tfl2jax.model.blueprint import Blueprint
-from tfl2jax.model.files import blaming
+from tfl2jax.model.files import naming_file
 from tfl2jax.model.keys import look_up
+from tfl2jax.model.memo import Memo
 from tfl2jax.model.outputs import Outputs
 from tfl2jax.model.specs import TensorSpec, stored_spec
 from tfl2jax.model.static import Input, Static
@@ -62,14 +62,14 @@ class Plan:
     """Everything about a model but its weights. Making one checks that the model can run."""
 
     def __init__(self, blueprint: Blueprint, settings: Settings):
-        threads.note_process()
-        self.blueprint, self.settings = blueprint, settings
+        note_process()
+        self.blueprint, self.settings, self.memo = blueprint, settings, Memo()
         self.signature = find_signature(blueprint.stored, settings.signature)
         module = blueprint.computed
         entry = module.graphs[self.signature.graph]
         if settings.outputs is not None:
             entry = replace(entry, outputs=settings.outputs)
-        with blaming(blueprint.name):
+        with naming_file(blueprint.name):
             self.initializers = state.initializers(module)
             calls.check_nesting(module, (entry.index, *self.initializers))
             graph = schedule.schedule(module, entry, keep_all_state=settings.outputs is None)
@@ -193,11 +193,6 @@ class Plan:
 
     def _abstract_leaves(self) -> list[Any]:
         return [jax.ShapeDtypeStruct(*leaf) for leaf in self.blueprint.params.values()]
-
-    @functools.cached_property
-    def caches(self) -> dict[Any, Any]:
-        """For what should live as long as the plan, and no longer."""
-        return {}
 
     def initial_state(self, leaves: Sequence[Array]) -> State:
         variables = dict(self.blank_state)

@@ -13,7 +13,7 @@ from tfl2jax.ir import TensorId, frozen
 from tfl2jax.model.blueprint import Blueprint
 
 
-def unchanging(leaf: Any) -> Any:
+def snapshot(leaf: Any) -> Any:
     """A copy of an array that its owner could still write to, which would leave caches stale."""
     if not isinstance(leaf, np.ndarray):
         return leaf

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tfl2jax.api.load import load
+from tfl2jax.api.model import Model, plan_of
+from tfl2jax.calling import arguments
+from tfl2jax.calling.datasets import Samples
 from tfl2jax.errors import InputError
-from tfl2jax.model import arguments
-from tfl2jax.model.datasets import Samples
 from tfl2jax.model.files import Source
-from tfl2jax.model.load import load
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.testing import samples
 from tfl2jax.testing.layers import Comparison
 from tfl2jax.testing.oracle import Oracle
@@ -69,7 +69,7 @@ def _calls(model: Model, inputs: Sequence[Any]) -> Iterator[list[Call]]:
     if not (inputs or model.inputs):
         yield [[]] * (count if plan.is_streaming else 1)
         return
-    data = Samples(plan, arguments.bind(plan, inputs or samples.seeded_for(model, count), {}))
+    data = Samples(plan, arguments.in_order(plan, inputs or samples.seeded_for(model, count), {}))
     if not data.count:
         raise InputError("There are no samples to compare.")
     size = data.count if plan.is_streaming else _CALLS_AT_A_TIME

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Node
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.testing import probes, ties
 from tfl2jax.testing.probed import Probed, Trace
 from tfl2jax.testing.running import ONE_BY_ONE, Arrays, Call, Way

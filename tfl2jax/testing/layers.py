@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl2jax.api.model import Model
 from tfl2jax.ir import Node
-from tfl2jax.model.model import Model
 from tfl2jax.quant import Encoding
 from tfl2jax.testing.judging import Judge, Verdict
 from tfl2jax.testing.oracle import Oracle

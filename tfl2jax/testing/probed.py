@@ -7,9 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tfl2jax.api.model import Model, plan_of, sibling_of, stored_module_of
 from tfl2jax.ir import Module, TensorId
 from tfl2jax.model import blueprint
-from tfl2jax.model.model import Model, plan_of, sibling_of, stored_module_of
 from tfl2jax.model.plan import Plan
 from tfl2jax.ops.variables import State
 from tfl2jax.passes import schedule

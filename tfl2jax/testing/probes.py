@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.ir import DTYPES, Graph, Module, Node, Tensor
-from tfl2jax.model.model import Model, plan_of
 
 _ARGMAX_POOL = "CUSTOM:MaxPoolingWithArgmax2D"
 _DECIDING_OPS = (

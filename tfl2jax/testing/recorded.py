@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Node
 from tfl2jax.model.keys import look_up
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.testing import parity
 from tfl2jax.testing.probed import Probed
 from tfl2jax.testing.report import Report, Row, Tally

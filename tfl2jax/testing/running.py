@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Tensor
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.model.specs import TensorSpec
 from tfl2jax.quant import Encoding
 from tfl2jax.testing.parity import as_tuple

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl2jax.api.model import Model, plan_of
+from tfl2jax.calling.datasets import Samples
 from tfl2jax.errors import InputError, ValueNeededError
 from tfl2jax.ir import code_range
-from tfl2jax.model.datasets import Samples
-from tfl2jax.model.model import Model, plan_of
 from tfl2jax.model.specs import TensorSpec
 from tfl2jax.testing import probes
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from tfl2jax import formats
+from tfl2jax.api.model import Model, plan_of, sibling_of
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Module
-from tfl2jax.model.model import Model, plan_of, sibling_of
 from tfl2jax.testing import probes
 from tfl2jax.testing.oracle import MODELLED_VERSION, Oracle, OracleError
 from tfl2jax.testing.probed import Probed, Trace

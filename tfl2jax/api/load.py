@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tfl2jax.api import effects
+from tfl2jax.api.model import Model
 from tfl2jax.backends import choose
 from tfl2jax.errors import BackendError
-from tfl2jax.model import blueprint, effects, files
-from tfl2jax.model.model import Model
+from tfl2jax.model import blueprint, files
 from tfl2jax.model.plan import OutputNames, Plan, Settings, find_outputs
-from tfl2jax.model.programs import without_collecting
 from tfl2jax.options import Options, backend_list
 from tfl2jax.passes import validate
 from tfl2jax.passes.custom import CustomOps
@@ -48,14 +48,13 @@ def load(
     parsed = Options.parse(options)
     effects.on_process(parsed)
     backend = choose(parsed.backends if backends is None else _listed(backends), parsed)
-    with without_collecting():
-        name, file = files.open_source(source)
-        with files.blaming(name):
-            validate.check_storage(file.module)
-            shared, weights = blueprint.split(name, file.module, arithmetic, custom_ops or {}, file)
-        tensors = None if outputs is None else find_outputs(shared, signature, outputs)
-        rest = parsed.without("backends")
-        plan = Plan(shared, Settings(backend, rest, signature, tensors, float_io, strict_shapes))
+    name, file = files.open_source(source)
+    with files.naming_file(name):
+        validate.check_storage(file.module)
+        shared, weights = blueprint.split(name, file.module, arithmetic, custom_ops or {}, file)
+    tensors = None if outputs is None else find_outputs(shared, signature, outputs)
+    rest = parsed.without("backends")
+    plan = Plan(shared, Settings(backend, rest, signature, tensors, float_io, strict_shapes))
     effects.on_plan(parsed, plan)
     return Model(plan, weights)
 

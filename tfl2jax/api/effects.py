@@ -1,15 +1,15 @@
 """What options do when a model is loaded. The rest act through its backend and its plan."""
 
+import logging
 from pathlib import Path
 
 import jax
-from absl import logging
 from jax.experimental.compilation_cache import compilation_cache
 
 from tfl2jax import diagram
+from tfl2jax.calling.batching import fits
 from tfl2jax.errors import FormatError, OptionError, UnsupportedError
-from tfl2jax.model.batching import fits
-from tfl2jax.model.files import blaming
+from tfl2jax.model.files import naming_file
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.specs import format_shape
 from tfl2jax.ops import find_rule
@@ -19,8 +19,7 @@ from tfl2jax.options import Options
 def on_process(options: Options) -> None:
     """These settings belong to the whole process, so they only change when asked for."""
     if severity := options["logging-severity"]:
-        logging.use_absl_handler()
-        logging.set_verbosity("debug" if severity == "trace" else severity)
+        _log_from(severity)
     if name := options["cached-network-filepath"]:
         if (folder := Path(name).expanduser()).is_file():
             raise OptionError(f"cached-network-filepath must be a folder, but {name!r} is a file.")
@@ -33,10 +32,17 @@ def on_process(options: Options) -> None:
         raise OptionError("save-cached-network needs a folder in cached-network-filepath.")
 
 
+def _log_from(severity: str) -> None:
+    logger = logging.getLogger("tfl2jax")
+    logger.setLevel("DEBUG" if severity == "trace" else severity.upper())
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+
+
 def on_plan(options: Options, plan: Plan) -> None:
     if name := options["serialize-to-dot"]:
         Path(name).expanduser().write_text(diagram.to_dot(plan.graph), "utf-8")
-    with blaming(plan.blueprint.name):
+    with naming_file(plan.blueprint.name):
         if options["allow-expanded-dims"] or not options["infer-output-shape"]:
             _check_stored_shapes(plan, ignore_ones=options["allow-expanded-dims"])
         if options["disable-tflite-runtime-fallback"]:

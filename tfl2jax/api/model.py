@@ -2,9 +2,8 @@
 
 import copy
 import functools
-import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -12,27 +11,19 @@ from typing import Any
 
 import jax
 
-from tfl2jax.arrays import Array, is_traced
+from tfl2jax.arrays import Array
+from tfl2jax.backends import refuse_fork
+from tfl2jax.calling.binding import bind
+from tfl2jax.calling.state import checked_state
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Module
-from tfl2jax.model import (
-    arguments,
-    batching,
-    display,
-    editing,
-    files,
-    prediction,
-    streaming,
-    threads,
-    transformed,
-    weights,
-)
+from tfl2jax.model import display, editing, files, weights
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import OutputNames, Plan, find_outputs
-from tfl2jax.model.programs import MOST_PROGRAMS
-from tfl2jax.model.runner import Runner
 from tfl2jax.model.specs import TensorSpec, TensorSpecs
 from tfl2jax.ops.variables import State
+from tfl2jax.runtime.prediction import Prediction
+from tfl2jax.runtime.runner import Runner
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,7 +47,7 @@ class Model:
 
     @classmethod
     def tree_unflatten(cls, plan: Plan, leaves: Iterable[Any]) -> "Model":
-        return cls(plan, map(weights.unchanging, leaves))
+        return cls(plan, map(weights.snapshot, leaves))
 
     def __copy__(self) -> "Model":
         return Model(self._plan, self._leaves)
@@ -157,81 +148,37 @@ class Model:
     def _runner(self) -> Runner:
         return Runner(self._plan, weights.checked(self._plan.blueprint, self._leaves))
 
-    @functools.cached_property
-    def _shortcuts(self) -> dict[Any, Any]:
-        """The programs for kinds of arguments that have passed every check as they were."""
-        return {}
-
-    @functools.cached_property
-    def _transformed(self) -> transformed.Transformed:
-        runner = self._runner
-        return transformed.jitted(
-            self._plan, runner.leaves, has_traced_leaves=runner.has_traced_leaves
-        )
-
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One output as an array, or several as a tuple that also answers to their names."""
-        threads.refuse_fork()
-        if not named and (program := self._shortcuts.get(arguments.kinds_of(inputs))):
-            return self._plan.result(program(None, list(map(weights.unchanging, inputs))).results)
+        refuse_fork()
+        plan, runner = self._plan, self._runner
+        if not named and (results := runner.repeat(inputs)):
+            return plan.result(results)
         self._refuse_streaming()
-        return self._step(None, inputs, named)[0]
+        call = bind(plan, inputs, named)
+        results = runner.run(call).results
+        runner.remember(inputs, call)
+        return plan.result(results)
 
     def init_state(self) -> State:
         """The state before the first step; empty for a file that has none."""
-        runner = self._runner
-        state = self._plan.initial_state(runner.leaves)
-        return {key: x if is_traced(x) else runner.to_device(x) for key, x in state.items()}
+        return self._runner.initial_state()
 
     def step(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
         """One call's outputs, and the state after it."""
-        threads.refuse_fork()
-        state = streaming.checked_state(self._plan, state)
-        outputs, after = self._step(state if self.stateful else None, inputs, named)
-        return outputs, after or state
+        refuse_fork()
+        state = checked_state(self._plan, state)
+        call = bind(self._plan, inputs, named, state if self.stateful else None)
+        results, after, _ = self._runner.run(call)
+        return self._plan.result(results), after or state
 
     def scan(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
         """`step` over inputs `[T, *shape]`: the stacked outputs, and the last state."""
-        plan, runner = self._plan, self._runner
-        threads.refuse_fork()
-        state = streaming.checked_state(plan, state)
-        steps, is_short = streaming.as_steps(plan, arguments.bind(plan, inputs, named))
-        results: Sequence[Array]
-        if is_direct := runner.can_call_directly((state, steps)):
-            results, state = streaming.scan(runner, state, steps)
-        else:
-            results, after, _ = self._transformed(
-                "scanned", state, streaming.shared_statics(plan, steps)
-            )
-            state = after or state
-        if is_short:
-            one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), steps)
-            results = batching.drop_batch_axes(plan, one, results)
-        return plan.result(list(map(runner.to_device, results)) if is_direct else results), state
-
-    def _step(
-        self, state: State | None, positional: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Any, State | None]:
-        plan, runner = self._plan, self._runner
-        inputs = arguments.inputs_of_call(plan, positional, named)
-        is_direct = runner.can_call_directly((state, inputs))
-        is_mapped = (runner.is_batch if is_direct else runner.is_mapped)(inputs)
-        if is_mapped and state is not None:
-            raise InputError(
-                "A step runs one stream. For several at once, use jax.vmap(model.step)."
-            )
-        if not is_direct:
-            inputs = inputs if is_mapped else list(map(transformed.known_if_small, inputs))
-            results, state, _ = self._transformed("mapped" if is_mapped else "once", state, inputs)
-        elif is_mapped:
-            results = list(map(runner.to_device, prediction.mapped(runner, inputs)))
-        else:
-            results, state, _ = runner.call(state, list(map(weights.unchanging, inputs)))
-            if state is None and arguments.need_no_checks(plan, positional, inputs):
-                if len(self._shortcuts) >= MOST_PROGRAMS:
-                    self._shortcuts.clear()
-                self._shortcuts[arguments.kinds_of(positional)] = runner.shortcut(inputs)
-        return plan.result(results), state
+        refuse_fork()
+        state = checked_state(self._plan, state)
+        call = bind(self._plan, inputs, named, state, are_steps=True)
+        results, after, _ = self._runner.run(call)
+        return self._plan.result(results), after or state
 
     def predict(
         self,
@@ -246,9 +193,10 @@ class Model:
         An array, memory map or list holds samples; any other iterable yields batches. By default a
         progress bar appears once the run has taken a few seconds.
         """
-        results, total = self._predict(arrays, named, batch_size, progress)
-        joined = prediction.concatenate(self._plan, itertools.chain.from_iterable(results), total)
-        return self._plan.result(joined or prediction.of_no_samples(self._runner, arrays, named))
+        refuse_fork()
+        self._refuse_streaming()
+        prediction = Prediction(self._runner, arrays, named, batch_size, progress)
+        return self._plan.result(prediction.joined())
 
     def predict_iter(
         self,
@@ -259,22 +207,10 @@ class Model:
         **named: Any,
     ) -> Iterator[Any]:
         """Like `predict`, but yields the results batch by batch, in order."""
-        results, _ = self._predict(arrays, named, batch_size, progress)
-        return (self._plan.result(prediction.concatenate(self._plan, shares)) for shares in results)
-
-    def _predict(
-        self,
-        arrays: Sequence[Any],
-        named: Mapping[str, Any],
-        batch_size: int | None,
-        progress: bool | None,
-    ) -> tuple[Iterator[list[prediction.Arrays]], int | None]:
-        threads.refuse_fork()
+        refuse_fork()
         self._refuse_streaming()
-        batches, total = prediction.batches(self._runner, arrays, named, batch_size)
-        return prediction.with_progress(
-            prediction.run(self._runner, batches), total, progress
-        ), total
+        prediction = Prediction(self._runner, arrays, named, batch_size, progress)
+        return (self._plan.result(outputs) for outputs in prediction.batch_by_batch())
 
     def _refuse_streaming(self) -> None:
         if self._plan.is_streaming:

@@ -14,12 +14,12 @@ from tfl2jax.ir import code_range
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.specs import TensorSpec
-from tfl2jax.model.static import Input, Static
+from tfl2jax.model.static import Input
 
 _RANGE_CHECK_VALUES = 4096
 
 
-def bind(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+def in_order(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     """One value for each input, in the subgraph's order; `None` for an optional one left out."""
     specs = plan.inputs
     if len(positional) == len(specs) and not named and not any(x is None for x in positional):
@@ -41,16 +41,6 @@ def bind(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) -> lis
             f"Pass, in this order or by name: {'; '.join(str(specs[place]) for place in required)}."
         )
     return values
-
-
-def inputs_of_call(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Input]:
-    inputs: list[Input] = []
-    for place, value in enumerate(bind(plan, positional, named)):
-        x = None if value is None else convert(plan, place, value)
-        inputs.append(
-            Static(x) if plan.is_static[place] and x is not None and not is_traced(x) else x
-        )
-    return inputs
 
 
 def kinds_of(values: Sequence[Any]) -> tuple[Any, ...] | None:

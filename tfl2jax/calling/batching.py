@@ -8,6 +8,7 @@ from tfl2jax.arrays import Array
 from tfl2jax.errors import Error, InputError, ValueNeededError
 from tfl2jax.evaluate import NodeError
 from tfl2jax.ir import Shape
+from tfl2jax.model.memo import per_shapes
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.static import Input, Static
 from tfl2jax.passes import independence
@@ -31,6 +32,7 @@ def leads_with_batch(declared: Shape) -> bool:
     return declared[:1] in ((1,), (None,))
 
 
+@per_shapes
 def is_mapped(plan: Plan, inputs: Sequence[Input]) -> bool:
     """Whether the inputs' leading axis stands for independent calls. Raises if nothing fits."""
     shapes = {place: x.shape for place, x in enumerate(inputs) if x is not None}
@@ -59,7 +61,7 @@ def _pins_batch(plan: Plan, inputs: Sequence[Input]) -> bool:
         return sum(not fits(s, spec.shape) for s, spec in zip(shapes, plan.outputs, strict=True))
 
     try:
-        of_one = plan.abstract_values(first_of(inputs))
+        of_one = plan.abstract_values(_with_batch(inputs, 1))
     except (NodeError, ValueNeededError):
         return False
     try:
@@ -70,29 +72,47 @@ def _pins_batch(plan: Plan, inputs: Sequence[Input]) -> bool:
     return is_folded and misfits(of_one) < misfits(of_many)
 
 
-def has_free_batch(plan: Plan) -> bool:
-    is_declared = all(spec.shape[:1] == (None,) for spec in plan.inputs)
-    return is_declared or not plan.settings.strict_shapes
+def is_splittable(plan: Plan, inputs: Sequence[Input]) -> bool:
+    """Whether the graph takes the inputs as a free batch, and treats its samples independently."""
+    if any(x is None or isinstance(x, Static) or not x.shape for x in inputs):
+        return False
+    leading = {x.shape[0] for x in inputs if x is not None}
+    is_stack = len(leading) == 1 and 1 not in leading
+    is_free = all(spec.shape[:1] == (None,) for spec in plan.inputs)
+    if not (is_stack and (is_free or not plan.settings.strict_shapes)) or _is_symbolic(inputs):
+        return False
+    return _are_independent(plan, _with_batch(inputs, 1))
 
 
-def may_be_split(plan: Plan, one: Sequence[Input]) -> bool:
+def _is_symbolic(inputs: Sequence[Input]) -> bool:
+    return any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(inputs) for n in x.shape)
+
+
+@per_shapes
+def _are_independent(plan: Plan, one: Sequence[Input]) -> bool:
     """Whether a batch of samples like `one` gives what a call for each of them would."""
     is_declared = all(leads_with_batch(spec.shape) for spec in (*plan.inputs, *plan.outputs))
-    if plan.stateful or not (is_declared and all(isinstance(x, jax.ShapeDtypeStruct) for x in one)):
-        return False
-    many = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((independence.MANY, *x.shape[1:]), x.dtype), one
+    is_accepted = all(
+        _accepts(plan, place, x.shape) for place, x in enumerate(jax.tree.leaves(one))
     )
+    if plan.stateful or not (is_declared and is_accepted):
+        return False
     try:
-        of_one, of_many = plan.abstract_values(one), plan.abstract_values(many)
+        of_one = plan.abstract_values(one)
+        of_many = plan.abstract_values(_with_batch(one, independence.MANY))
     except Error:
         return False
     return independence.are_independent(plan.graph, plan.blueprint.profile, of_one, of_many)
 
 
-def first_of(inputs: Sequence[Input]) -> list[Input]:
-    """The shapes and types of a batch of one."""
-    return list(jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), inputs))
+def _with_batch(inputs: Sequence[Input], size: int) -> list[Input]:
+    """Their shapes and types, with another leading size."""
+    return list(jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), inputs))
+
+
+def one_of(calls: Sequence[Input]) -> list[Input]:
+    """The shapes and types of one call, from inputs `[calls, *shape]`."""
+    return list(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), calls))
 
 
 def sample_shape(

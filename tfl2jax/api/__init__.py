@@ -1,0 +1,1 @@
+"""The public surface: `load`, and the `Model` that it returns."""

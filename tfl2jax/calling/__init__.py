@@ -1,0 +1,1 @@
+"""The calling convention: what a caller's arguments mean. Nothing here compiles or runs."""

@@ -1,0 +1,1 @@
+"""Compiles and runs bound calls. `runner.Runner.run` is the way in."""

@@ -1,0 +1,124 @@
+"""Runs one call on concrete arrays, and keeps the programs that it has built for its weights."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tfl2jax.arrays import Array
+from tfl2jax.errors import InputError, ValueNeededError
+from tfl2jax.ir import Node
+from tfl2jax.kernels import PORTABLE
+from tfl2jax.model.memo import Memo, abstract, per_shapes
+from tfl2jax.model.plan import Evaluation, Plan
+from tfl2jax.model.static import Input, Static
+from tfl2jax.ops.variables import State
+from tfl2jax.passes import segments
+from tfl2jax.passes.segments import Segment
+from tfl2jax.passes.statics import may_be_static
+from tfl2jax.runtime import buffers, sizing
+from tfl2jax.runtime.programs import Loop, Program, Trace
+
+
+class Direct:
+    def __init__(self, plan: Plan, leaves: Sequence[Array]):
+        self.plan, self._leaves, self.memo = plan, leaves, Memo()
+        backend = plan.settings.backend
+        self.device, self.devices, self.workers = backend.device, backend.devices, backend.workers
+        self._whole = Segment(plan.graph)
+        self._cutting = threading.Lock()
+        self._cuts: segments.Cuts = {}
+        self._segments: list[Segment] = []
+
+    def call(self, state: State | None, inputs: Sequence[Input]) -> Evaluation:
+        """The graph is cut wherever a trace finds that it needs a value."""
+        while True:
+            cuts = self._cuts
+            try:
+                if cuts:
+                    return self._call_in_segments(state, inputs)
+                return self._call(self._whole, state, inputs)
+            except ValueNeededError as error:
+                is_forbidden = self.plan.settings.options["disable-tflite-runtime-fallback"]
+                if is_forbidden or cuts.get(error.node):
+                    raise
+                self._cut(cuts, error.node)
+
+    def on_device(self, results: Sequence[Array]) -> list[Array]:
+        """Results as the caller gets them."""
+        return [
+            x if isinstance(x, jax.Array) else buffers.put(x, self.device)
+            for x in buffers.narrowed(self.plan, results)
+        ]
+
+    def shortcut(self, inputs: Sequence[Input]) -> Program | None:
+        """The program of a call that has just run, if later ones like it need nothing but that."""
+        if self._cuts or self.plan.needs_64_bits:
+            return None
+        trace = self._trace(self._whole, None, inputs)
+        return None if trace.faults else trace.single
+
+    @per_shapes
+    def loops(self, state: State | None, sample: Sequence[Input]) -> Sequence[Loop]:
+        """The largest comes first. There is none where shapes depend on data, or keep changing."""
+        graph, backend = self.plan.graph, self.plan.settings.backend
+        try:
+            if state is None:
+                trace = Trace(self.plan, self._leaves, graph, None, sample, shares_cores=True)
+            else:
+                trace = self._trace(self._whole, state, sample)
+        except ValueNeededError:
+            return ()
+        edges = sample, trace.results.results
+        if state is not None:
+            is_steady = abstract(trace.results.state) == state
+            return [Loop(trace, sizing.for_steps(edges))] if is_steady else ()
+        sizes = sizing.for_samples(trace.jaxpr, edges, backend.platform)
+        return [Loop(trace, sizes), *[Loop(trace, sizes.smaller)] * (sizes.tile > 1)]
+
+    @per_shapes
+    def _trace(self, segment: Segment, state: State | None, inputs: Sequence[Input]) -> Trace:
+        return Trace(self.plan, self._leaves, segment.graph, state, inputs, shares_cores=False)
+
+    def _cut(self, tried: segments.Cuts, node: Node) -> None:
+        with self._cutting:
+            if tried is self._cuts:  # Otherwise another thread has just cut.
+                cuts = segments.with_cut(self.plan.graph, tried, node)
+                self._segments = segments.split(self.plan.graph, cuts)
+                self._cuts = cuts
+
+    def _call_in_segments(self, state: State | None, inputs: Sequence[Input]) -> Evaluation:
+        graph = self.plan.graph
+        current = self.plan.initial_state(self._leaves) if state is None else state
+        values: dict[int, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        for segment in self._segments:
+            operands = [_fetched(segment, i, values[i]) for i in segment.graph.inputs]
+            results, after, _ = self._call(segment, current, operands)
+            current = after or {}
+            values.update(zip(segment.graph.outputs, results, strict=True))
+        outputs = (values[index] for index in graph.outputs)
+        results = [x.value if isinstance(x, Static) else x for x in outputs]
+        return Evaluation(results, None if state is None else current, None)
+
+    def _call(self, segment: Segment, state: State | None, inputs: Sequence[Input]) -> Evaluation:
+        if segment.on_host:
+            faults: list[str] = []
+            state, inputs = jax.tree.map(np.asarray, (state, inputs))
+            evaluation = self.plan.evaluate(
+                self._leaves, PORTABLE, state, inputs, segment.graph, faults
+            )
+        else:
+            trace = self._trace(segment, state, inputs)
+            evaluation, faults = trace.single(state, inputs), trace.faults
+        if evaluation.fault is not None and (number := int(jax.device_get(evaluation.fault))):
+            raise InputError(faults[number - 1])
+        return evaluation
+
+
+def _fetched(segment: Segment, index: int, value: Any) -> Input:
+    if value is None or isinstance(value, Static):
+        return value
+    is_wanted = index in segment.wants and may_be_static(value.shape, value.dtype)
+    return Static(value) if is_wanted else value

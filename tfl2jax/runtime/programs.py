@@ -1,0 +1,145 @@
+"""A traced call, and the two programs that are made of it: one call, and a loop of calls.
+
+Kernels pack known weights in NumPy while they are traced. The packed arrays end up as the trace's
+constants, which are put on the device once, and are arguments of every program.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tfl2jax.arrays import Array
+from tfl2jax.ir import Graph
+from tfl2jax.model.memo import Memo
+from tfl2jax.model.plan import Evaluation, Plan
+from tfl2jax.model.static import Input
+from tfl2jax.ops.variables import State
+from tfl2jax.runtime import buffers
+from tfl2jax.runtime.compiler import Compiler
+from tfl2jax.runtime.sizing import Sizes
+
+Program = Callable[..., Evaluation]
+
+
+class Trace:
+    """One call of a graph, for one shape of the state and of each input."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        leaves: Sequence[Array],
+        graph: Graph,
+        state: State | None,
+        inputs: Sequence[Input],
+        *,
+        shares_cores: bool,
+    ):
+        self.state, self.inputs = state, inputs
+        self.backend = backend = plan.settings.backend
+        self.faults: list[str] = []
+        """The message for each number that an evaluation's `fault` can take."""
+        self._compiler, self._needs_64_bits = Compiler.of(plan.blueprint), plan.needs_64_bits
+        self._shares_cores = shares_cores
+        evaluate = functools.partial(
+            plan.evaluate,
+            leaves,
+            backend.kernels_on(backend.platform),
+            graph=graph,
+            faults=self.faults,
+            new_region=backend.regions(shares_cores=shares_cores),
+        )
+        with jax.enable_x64(plan.needs_64_bits), jax.disable_jit(False):
+            closed, self.results = jax.make_jaxpr(evaluate, return_shape=True)(state, inputs)
+        self.jaxpr = closed.jaxpr
+        self.constants = [self._compiler.place(x, backend.device) for x in closed.consts]
+
+    def replay(self, constants: Sequence[Array], state: Any, inputs: Any) -> Evaluation:
+        results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves((state, inputs)))
+        evaluation: Evaluation = jax.tree.unflatten(jax.tree.structure(self.results), results)
+        return evaluation
+
+    def compile(self, function: Program, arguments: Sequence[Any], device: Any) -> Program:
+        """Compiles a function whose first parameter takes the constants, and supplies those."""
+        constants = self.constants
+        if device != self.backend.device:
+            constants = [self._compiler.place(x, device) for x in constants]
+        options = self.backend.compiler_options(shares_cores=self._shares_cores)
+        with jax.enable_x64(self._needs_64_bits), jax.disable_jit(False):
+            executable = self._compiler.compile(function, (constants, *arguments), device, options)
+
+        def program(*arguments: Any) -> Any:
+            with jax.disable_jit(False):
+                return executable(constants, *arguments)
+
+        return jax.enable_x64(True)(program) if self._needs_64_bits else program
+
+    @functools.cached_property
+    def single(self) -> Program:
+        """The program of one call, from the state and the inputs."""
+        return self.compile(self.replay, (self.state, self.inputs), self.backend.device)
+
+
+class Loop:
+    """Up to `capacity` calls, `tile` at a time. Their count is an argument of its one program.
+
+    With a state, even an empty one, each call starts from the state that the one before has left.
+    """
+
+    def __init__(self, trace: Trace, sizes: Sizes):
+        self._trace, self.faults, self._programs = trace, trace.faults, Memo()
+        self.tile, self.capacity = sizes
+        self._leading = self.capacity // self.tile, self.tile
+
+    def __call__(self, device: Any, count: int, state: State | None, inputs: Any) -> Evaluation:
+        """The inputs, the results and the faults are NumPy arrays that hold `count` calls."""
+        tiles = -(-count // self.tile)
+        padded = buffers.staged(inputs, tiles * self.tile, self.capacity)
+        tiled = jax.tree.map(lambda x: x.reshape(*self._leading, *x.shape[1:]), padded)
+        with jax.transfer_guard("allow"):
+            evaluation = self.program(device)(np.int32(tiles), state, tiled)
+        after = jax.block_until_ready(evaluation).state
+
+        def used(x: Array) -> Array:
+            """A view of a few results would keep the room for all of them alive."""
+            stacked = x.reshape(self.capacity, *x.shape[2:])
+            return stacked if count == self.capacity else stacked[:count].copy()
+
+        stacks: Evaluation = jax.tree.map(used, jax.device_get(evaluation._replace(state=None)))
+        return stacks._replace(state=after)
+
+    def program(self, device: Any) -> Program:
+        def compile() -> Program:
+            arguments = np.int32(0), self._trace.state, self._stacks_of(self._trace.inputs)
+            return self._trace.compile(self._loop, arguments, device)
+
+        return self._programs.get(device, None, compile)
+
+    def _stacks_of(self, one: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._leading + x.shape, x.dtype), one)
+
+    def _loop(self, constants: Sequence[Array], tiles: Array, state: Any, inputs: Any) -> Any:
+        def step(index: Array, carry: Evaluation) -> Evaluation:
+            tile = self._tile(constants, carry.state, jax.tree.map(lambda x: x[index], inputs))
+            # A computation that XLA fuses into the store loses its vector code.
+            new = lax.optimization_barrier(tile._replace(state=None))
+            store = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+            stacks: Evaluation = jax.tree.map(store, carry._replace(state=None), new)
+            return stacks._replace(state=tile.state)
+
+        shapes = self._stacks_of(self._trace.results._replace(state=None))
+        blank = jax.tree.map(jnp.zeros_like, shapes)
+        return lax.fori_loop(np.int32(0), tiles, step, blank._replace(state=state))
+
+    def _tile(self, constants: Sequence[Array], state: Any, inputs: Any) -> Evaluation:
+        call = functools.partial(self._trace.replay, constants, state)
+        if self.tile > 1:
+            return jax.vmap(call, axis_size=self.tile)(inputs)
+        # XLA turns a product with two leading axes of size 1 into a slow kind.
+        one = call(jax.tree.map(lambda x: x[0], inputs))
+        stacks: Evaluation = jax.tree.map(lambda x: lax.broadcast(x, [1]), one._replace(state=None))
+        return stacks._replace(state=one.state)
