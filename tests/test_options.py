@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import tfl2jax
 from tfl2jax import BackendError, OptionError, Options
+from tfl2jax.backends import Backend
 from tfl2jax.options import KEYS
 from tfl2jax.testing import samples
 
@@ -149,10 +150,15 @@ def lowered(options):
     return jax.jit(tfl2jax.load(DENSE, options=options)).lower(np.float32([[1, 2]]))
 
 
+def for_a_gpu(options):
+    traced = jax.jit(tfl2jax.load(DENSE, options=options)).trace(np.float32([[1, 2]]))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def test_less_precision_changes_floats_and_never_integers():
-    assert "HIGHEST" in lowered("").as_text()
+    assert "HIGHEST" in for_a_gpu("")
     assert "HIGHEST" in lowered("backends=CpuRef,enable-fast-math=1").as_text()
-    assert "HIGHEST" not in lowered("enable-fast-math=1").as_text()
+    assert "HIGHEST" not in for_a_gpu("backends=CpuAcc,enable-fast-math=1")
     assert tfl2jax.load(DENSE, options="reduce-fp32-to-fp16=1")([[1, 0]]).item() == 1
     assert tfl2jax.load(DENSE)([[1, 0]]).item() > 1
     exact, loose = (
@@ -170,6 +176,16 @@ def test_the_number_of_threads(count, monkeypatch):
     )
     tfl2jax.load(DENSE, backends="CpuAcc", options={"number-of-threads": count}).predict([[1, 2]])
     assert {n for job, n in sizes if job == "predict"} == {count}
+
+
+@pytest.mark.parametrize(
+    "dropped", [{"xla_cpu_no_such_flag": 1}, {"xla_cpu_scheduler_type": "NO_SUCH_SCHEDULER"}]
+)
+def test_a_flag_that_xla_no_longer_knows_is_left_out(dropped, monkeypatch):
+    options = {"xla_cpu_prefer_vector_width": 256, **dropped}
+    monkeypatch.setattr(Backend, "compiler_options", lambda *_, **__: options)
+    model = tfl2jax.load(DENSE)
+    assert model([[0, 2]]).item() == model.predict([[0, 2]]).item() == 2
 
 
 def test_debug_data_prints_each_result(capsys):

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -83,35 +82,31 @@ def on_one_cpu(preferred: Callable[..., T], portable: Callable[..., T], *argumen
     def flat(*operands: Array) -> list[Array]:
         return jax.tree.leaves(portable(*jax.tree.unflatten(structure, operands)))
 
-    ways = _Ways(core.jaxpr_as_fun(traced), flat, traced.out_avals)
-    chosen: T = jax.tree.unflatten(jax.tree.structure(results), _choice.bind(*operands, ways=ways))
+    # JAX caches parameters. An entry goes with its jaxpr, so `portable` must not hold that.
+    leaves = _choice.bind(*operands, preferred=traced, portable=flat)
+    chosen: T = jax.tree.unflatten(jax.tree.structure(results), leaves)
     return chosen
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class _Ways:
-    preferred: Bind
-    portable: Bind
-    results: Sequence[Any]
-
-
-def _batch_choice(operands: Sequence[Array], axes: Sequence[int | None], *, ways: _Ways) -> Any:
-    preferred, portable = (jax.vmap(way, tuple(axes)) for way in (ways.preferred, ways.portable))
-    return on_one_cpu(preferred, portable, *operands), [0] * len(ways.results)
+def _batch_choice(
+    operands: Sequence[Array], axes: Sequence[int | None], *, preferred: Any, portable: Bind
+) -> Any:
+    first, second = (jax.vmap(way, tuple(axes)) for way in (core.jaxpr_as_fun(preferred), portable))
+    return on_one_cpu(first, second, *operands), [0] * len(preferred.out_avals)
 
 
 def _differentiate_choice(
-    operands: Sequence[Array], tangents: Sequence[Any], *, ways: _Ways
+    operands: Sequence[Array], tangents: Sequence[Any], *, portable: Bind, **_: Any
 ) -> Any:
     moving = {place: t for place, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def of_moving(values: dict[int, Array]) -> Sequence[Array]:
-        return ways.portable(*(values.get(place, x) for place, x in enumerate(operands)))
+        return portable(*(values.get(place, x) for place, x in enumerate(operands)))
 
     return jax.jvp(of_moving, ({place: operands[place] for place in moving},), (moving,))
 
 
-def _lower_choice(context: Any, *operands: Any, ways: _Ways) -> Any:
+def _lower_choice(context: Any, *operands: Any, preferred: Any, portable: Bind) -> Any:
     module = context.module_context
     axes = module.axis_context
     is_whole = (
@@ -120,10 +115,10 @@ def _lower_choice(context: Any, *operands: Any, ways: _Ways) -> Any:
         else axes.num_devices == 1
     )
     is_here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
-    way = ways.preferred if is_here and is_whole else ways.portable
+    way = core.jaxpr_as_fun(preferred) if is_here and is_whole else portable
     return mlir.lower_fun(way, multiple_results=True)(context, *operands)
 
 
-_choice = _new_primitive("choice", lambda *_, ways: ways.results, _batch_choice)
+_choice = _new_primitive("choice", lambda *_, preferred, **__: preferred.out_avals, _batch_choice)
 ad.primitive_jvps[_choice] = _differentiate_choice
 mlir.register_lowering(_choice, _lower_choice)

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from tfl2jax import folding
@@ -26,6 +27,7 @@ class Partition:
     ):
         self._graph, self._values, self._region = graph, values, region
         self._deferred: set[int] = set()
+        self._names: list[str] = []
         self._last_reader = {i: place for place, task in enumerate(tasks) for i in _reads(task)}
         self._last_reader |= dict.fromkeys(graph.outputs, len(tasks))
 
@@ -47,6 +49,7 @@ class Partition:
         if (results := region.take(apply, [values[index] for index in unknown])) is not None:
             folding.check_growth([values[index] for index in node.operands], results)
             self._deferred.update(node.outputs)
+            self._names.append(f"{rule.op}_{node.index}")
         return results
 
     def _is_pure(self, task: Task, unknown: Sequence[int]) -> bool:
@@ -73,9 +76,11 @@ class Partition:
         """Replaces the placeholders that the tasks from this one on will read."""
         if self._region and self._deferred:
             needed = sorted(i for i in self._deferred if self._last_reader.get(i, -1) >= place)
-            results = self._region.run([self._values[index] for index in needed])
+            with jax.named_scope(f"{self._names[0]}_to_{self._names[-1]}"):
+                results = self._region.run([self._values[index] for index in needed])
             self._values.update(zip(needed, results, strict=True))
             self._deferred.clear()
+            self._names.clear()
 
 
 def _reads(task: Task) -> list[int]:

@@ -63,7 +63,8 @@ def narrowed(plan: Plan, results: Sequence[Array]) -> list[Array]:
         if dtype.kind in "iu" and (host.astype(dtype) != host).any():
             raise InputError(
                 f"The output {plan.outputs[place]} has values that do not fit {dtype}. Turn on "
-                "JAX's 64-bit mode, with jax.config.update('jax_enable_x64', True), to receive them."
+                "JAX's 64-bit mode, with jax.config.update('jax_enable_x64', True), to receive "
+                "them."
             )
         return host.astype(dtype)
 

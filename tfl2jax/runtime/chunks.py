@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
+from tfl2jax.arrays import Array
 from tfl2jax.calling import batching, datasets
 from tfl2jax.calling.datasets import Batch, count_of, sliced
 from tfl2jax.errors import InputError
@@ -24,7 +24,8 @@ from tfl2jax.runtime import buffers, threads
 from tfl2jax.runtime.direct import Direct
 from tfl2jax.runtime.programs import Loop
 
-Arrays = list[NDArray[Any]]
+Arrays = list[Array]
+"""One for each output, on the host."""
 
 
 class _Chunk(NamedTuple):

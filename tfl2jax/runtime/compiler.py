@@ -27,7 +27,7 @@ class Compiler:
     @classmethod
     def of(cls, blueprint: Blueprint) -> "Compiler":
         """All the models that come from one `load` share it, and it goes with the last of them."""
-        return blueprint.memo.get(cls, None, cls)
+        return blueprint.memo.get("compiler", None, cls)
 
     def place(self, constant: Array, device: Any) -> Array:
         """Equal constants share their memory, across shapes, signatures and edits."""

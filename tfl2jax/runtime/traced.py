@@ -28,15 +28,10 @@ Once = Callable[[State | None, Sequence[Input]], Evaluation]
 class Traced:
     def __init__(self, plan: Plan, leaves: Sequence[Array]):
         self._plan = plan
-        self._traced = [x if is_traced(x) else None for x in leaves]
-        has_wide_leaves = any(x is not None and x.dtype == np.int64 for x in self._traced)
+        self._arguments = leaves if is_traced(*leaves) else ()
+        has_wide_leaves = any(x.dtype == np.int64 for x in self._arguments)
         self._needs_64_bits = plan.needs_64_bits or has_wide_leaves
-        if is_traced(*leaves):
-            # Each transformation makes a new model, and all of them share one function.
-            self._traced = list(leaves)
-            self._function = plan.memo.get(_jitted, None, lambda: _jitted(plan, None))
-        else:
-            self._function = _jitted(plan, leaves)
+        self._function = _for_traced_leaves(plan) if self._arguments else _jitted(plan, leaves)
 
     def __call__(self, call: Call) -> Evaluation:
         plan, inputs = self._plan, call.inputs
@@ -46,14 +41,22 @@ class Traced:
             inputs = binding.with_shared_statics(plan, inputs)
         inputs = jax.tree.map(weights.snapshot, inputs)
         with jax.enable_x64(self._needs_64_bits):
-            results, state, _ = self._function(call.mode, self._traced, call.state, inputs)
+            results, state, _ = self._function(call.mode, self._arguments, call.state, inputs)
         if call.lacks_batch_axis:
             results = batching.drop_batch_axes(plan, batching.one_of(call.inputs), results)
         return Evaluation(_narrowed(plan, results), state, None)
 
 
+def _for_traced_leaves(plan: Plan) -> Callable[..., Evaluation]:
+    """Each transformation makes a new model, and all of those share the plan's one function.
+
+    JAX keeps what a trace refers to until the function goes, so that is a twin of the plan.
+    """
+    return plan.memo.get(_jitted, None, lambda: _jitted(Plan(plan.blueprint, plan.settings), None))
+
+
 def _jitted(plan: Plan, known: Sequence[Array] | None) -> Callable[..., Evaluation]:
-    """As a static argument of one function for all, the plan would stay in JAX's caches."""
+    """From a mode, the leaves unless they are `known`, the state and the inputs."""
     backend = plan.settings.backend
 
     def using(platform: str, regions: Any, leaves: Sequence[Array]) -> Once:
