@@ -90,8 +90,14 @@ class Function:
 
     def barrier(self) -> None:
         """Without it, LLVM moves later loads up here, and runs out of registers."""
-        self.do('call void asm sideeffect "", "~{memory}"()')
+        self.inline("")
         self.forget()
+
+    def inline(self, instruction: str, *registers: Value) -> None:
+        """A machine instruction that may touch any memory. `$0` stands for the first register."""
+        constraints = "r," * len(registers) + "~{memory}"
+        arguments = ", ".join(map(str, registers))
+        self.do(f'call void asm sideeffect "{instruction}", "{constraints}"({arguments})')
 
     def binary(self, instruction: str, a: Value, b: Value | int) -> Value:
         other = b if isinstance(b, Value) else literal(b, a.scalar, a.lanes)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
+from tfl2jax.codegen import matrices
+
 
 @dataclass(frozen=True)
 class Target:
@@ -33,6 +35,7 @@ class Target:
     """A multiply-add that names its own direction of rounding."""
     directed_to_integer: str | None = None
     """A conversion that does."""
+    has_matrix_unit: bool = False
 
 
 AVX2 = Target(
@@ -63,13 +66,21 @@ AVX512_VBMI = replace(
     features=AVX512.features | {"avx512vbmi"},
     permute_bytes="x86.avx512.vpermi2var.qi.512",
 )
-TARGETS = AVX512_VBMI, AVX512, AVX2
+AMX = replace(
+    AVX512_VBMI,
+    name="amx",
+    features=AVX512_VBMI.features | {"amx-tile", "amx-int8"},
+    has_matrix_unit=True,
+)
+TARGETS = AMX, AVX512_VBMI, AVX512, AVX2
 """The best comes first."""
 
 
 @functools.cache
 def host_features() -> Set[str]:
-    return {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
+    found = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
+    is_usable = "amx-tile" in found and sys.platform == "linux" and matrices.is_permitted()
+    return found if is_usable else found - {"amx-tile"}
 
 
 def best() -> Target | None:

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from tfl2jax.codegen import instructions, memory
 from tfl2jax.codegen.assembly import Function, Value, literal, scalar_type
 from tfl2jax.codegen.expressions import BOOL, Expr
+from tfl2jax.codegen.loops import Index
 from tfl2jax.codegen.memory import Offsets
 from tfl2jax.codegen.operands import Operands, key_of
 from tfl2jax.codegen.schedule import BYTE_BIAS, INT8, UINT8
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Shape
 
-Index = Value | int
 GROUP = 4
 """So many vectors of 32-bit lanes make one of bytes."""
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tfl2jax.codegen import expressions
-from tfl2jax.codegen.expressions import Expr, Product
+from tfl2jax.codegen import expressions, matrices
+from tfl2jax.codegen.expressions import WORD_BYTES, Expr, Product
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.tiles import GROUP
 from tfl2jax.codegen.views import Access, Shape
@@ -14,7 +14,7 @@ CACHE_BYTES = 2**20
 """About what a core has to itself."""
 _LATENCY = 4
 """Of a multiply-add, in cycles. Two of them start in each."""
-_MOST_BLOCKS = 8
+_MOST_BLOCKS, _MOST_PIXELS = 6, 28
 
 
 def _ceil(count: int, unit: int) -> int:
@@ -54,47 +54,85 @@ class ProductTiling(NamedTuple):
     """Along each axis of the positions."""
     blocks: int
     """Vectors of outputs."""
-    keeps_weights: bool
+    words: int
+    """How many words of terms one turn of the innermost loop takes."""
+    rows: int = 0
+    """How many pixels a register of the matrix unit holds, if that is used."""
+    keeps_weights: bool = False
     """Whether the weights of a tile stay in cache while all pixels pass, or the other way round."""
 
 
-def _rectangles(sizes: Sequence[int], most: int) -> Iterator[Shape]:
-    """Part of a row, or a few rows."""
-    *outer, inner = [axis for axis, size in enumerate(sizes) if size > 1] or [0]
-    for columns in range(1, min(sizes[inner], most) + 1):
-        is_whole = outer and columns == sizes[inner]
-        for rows in range(1, min(sizes[outer[-1]], most // columns) + 1 if is_whole else 2):
-            extents = {outer[-1]: rows} if outer else {}
-            yield tuple((extents | {inner: columns}).get(axis, 1) for axis in range(len(sizes)))
-
-
-def product(target: Target, value: Expr, destination: Access, product: Product) -> ProductTiling:
+def product(target: Target, value: Expr, product: Product) -> ProductTiling:
     *positions, outputs = product.shape
     tables = [table for x in expressions.accesses(value) for table in x.shifts]
     sizes = _tileable(tuple(positions), [product.weights, *tables])
     all_blocks = _ceil(outputs, target.lanes)
     words = math.prod(product.taps.shape[:-1]) * product.words_in_a_run
+
+    def cycles(tile: ProductTiling, blocks: int) -> float:
+        pixels = math.prod(tile.extents)
+        epilogue = 3 * GROUP * _ceil(pixels * blocks, GROUP)
+        if tile.rows:
+            groups = pixels // tile.rows
+            step = max(16 * groups * blocks, 1.5 * (pixels + blocks * tile.words), 52)
+            return words / tile.words * step + 1.5 * pixels * blocks + 150 + epilogue
+        # Weights come from the second level of cache, which is slower.
+        step = max(pixels * blocks / 2, pixels / 1.7 + blocks * 1.2, _LATENCY + 1)
+        return words * (step + 0.1 * (pixels + blocks)) + 20 + epilogue
+
+    def cost(tile: ProductTiling) -> float:
+        whole, rest = divmod(all_blocks, tile.blocks)
+        count = math.prod(map(_ceil, positions, tile.extents))
+        total = whole * cycles(tile, tile.blocks) + (1.05 * cycles(tile, rest) if rest else 0)
+        return count * total
+
+    tiles = list(_vector_tiles(target, product, sizes, all_blocks))
+    if target.has_matrix_unit and product.word == WORD_BYTES:
+        tiles += _matrix_tiles(product, sizes, all_blocks)
+    keeps_weights = product.weights.buffer.nbytes > CACHE_BYTES // 4
+    return min(tiles, key=cost)._replace(keeps_weights=keeps_weights)
+
+
+def _vector_tiles(
+    target: Target, product: Product, sizes: Sequence[int], all_blocks: int
+) -> Iterator[ProductTiling]:
+    """Part of a row, or a few whole rows."""
     spare = target.registers - 1 - (product.word > 1 and not target.dot_pairs)
-
-    def cycles(pixels: int, blocks: int) -> float:
-        step = max(pixels * blocks / 2, (pixels + blocks) / 1.7, _LATENCY + 1)
-        return words * step + 2 * GROUP * _ceil(pixels * blocks, GROUP) + 20 if blocks else 0
-
-    def cost(tile: tuple[Shape, int]) -> float:
-        extents, blocks = tile
-        whole, rest = divmod(all_blocks, blocks)
-        pixels, count = math.prod(extents), math.prod(map(_ceil, positions, extents))
-        return count * (whole * cycles(pixels, blocks) + 1.05 * cycles(pixels, rest))
-
-    tiles = (
-        (extents, blocks)
-        for blocks in range(min(all_blocks, _MOST_BLOCKS), 0, -1)
-        for extents in _rectangles(sizes, min(spare // blocks - 1, 28))
-    )
-    return ProductTiling(*min(tiles, key=cost), product.weights.buffer.nbytes > CACHE_BYTES // 4)
+    run, (height, width) = product.words_in_a_run, _last_two(sizes)
+    for blocks in range(min(all_blocks, _MOST_BLOCKS), 0, -1):
+        most = min(spare // blocks - 1, _MOST_PIXELS)
+        rectangles = [(1, columns) for columns in range(1, min(width, most) + 1)]
+        rectangles += [(rows, width) for rows in range(2, min(height, most // width) + 1)]
+        for rows, columns in rectangles:
+            # A loop of few instructions, or of few turns, is slow.
+            is_short = rows * columns * blocks < 16 or run <= 4
+            words = _largest_divisor(run, 4 if is_short else 1)
+            yield ProductTiling(_extents(sizes, rows, columns), blocks, words)
 
 
-def unrolled(words: int, sums: int) -> int:
-    """How many steps of a product to write out. A loop of few instructions, or turns, is slow."""
-    most = 4 if sums < 16 or words <= 4 else 1
-    return max(n for n in range(1, most + 1) if words % n == 0)
+def _matrix_tiles(
+    product: Product, sizes: Sequence[int], all_blocks: int
+) -> Iterator[ProductTiling]:
+    """A register takes part of a row, whose pixels lie at equal distances."""
+    height, width = _last_two(sizes)
+    words = _largest_divisor(product.words_in_a_run, matrices.MOST_ROWS)
+    for pixels in range(2, min(width, matrices.MOST_ROWS) + 1):
+        for rows, columns in ((1, pixels), (1, matrices.SIDE * pixels), (matrices.SIDE, pixels)):
+            if rows <= height and columns <= width:
+                blocks = min(all_blocks, matrices.SIDE)
+                yield ProductTiling(_extents(sizes, rows, columns), blocks, words, pixels)
+
+
+def _last_two(sizes: Sequence[int]) -> list[int]:
+    """Of those that are more than 1."""
+    return [1, 1, *(size for size in sizes if size > 1)][-2:]
+
+
+def _extents(sizes: Sequence[int], rows: int, columns: int) -> Shape:
+    long_axes = [axis for axis, size in enumerate(sizes) if size > 1]
+    chosen = dict(zip(reversed(long_axes), (columns, rows), strict=False))
+    return tuple(chosen.get(axis, 1) for axis in range(len(sizes)))
+
+
+def _largest_divisor(count: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if count % n == 0)
