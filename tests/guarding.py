@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from tfl2jax.codegen import Region, arena, assembly, programs, targets, usable_target
+from tfl2jax.codegen import Region, arena, assembly, drivers, programs, targets, usable_target
 
 PAGE = mmap.PAGESIZE
 _PROT_NONE = 0
@@ -91,7 +91,7 @@ def _outputs(program, compiled, scratch, base, operands, *, at_end, litter):
         part[:] = litter
     pointers = np.uintp([part.ctypes.data for part in buffers.parts])
     engine = assembly.linked(compiled.code)
-    run = _Entry(engine.get_function_address(programs.ENTRY))
+    run = _Entry(engine.get_function_address(drivers.ENTRY))
     for done in range(2):
         run(pointers.ctypes.data, base.ctypes.data, done * compiled.tile, done)
     for part, values in zip(buffers.parts, given, strict=False):

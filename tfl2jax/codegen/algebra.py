@@ -305,11 +305,3 @@ def divide_integers(a: Expr, b: Expr) -> Expr:
     # As in XLA, dividing by 0 gives -1, and negating wraps round.
     by_nonzero = where(apply("eq", b, -1), sub(0, a), cast(quotient, INT32))
     return where(apply("eq", b, 0), -1, by_nonzero)
-
-
-def power_of_two(exponent: Expr) -> Expr:
-    """As a float32, for an int32 from -126 to 127."""
-    bits = apply("shl", add(exponent, 127), 23)
-    if bits.is_constant:
-        return folded(lambda values: values.view(FLOAT32), FLOAT32, bits)
-    return Expr("bitcast", FLOAT32, ANYTHING, (bits,))

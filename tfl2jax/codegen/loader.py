@@ -14,7 +14,8 @@ from typing import Any
 from tfl2jax import extension
 from tfl2jax.codegen import assembly, handler
 from tfl2jax.codegen import ffi_types as ffi
-from tfl2jax.codegen.programs import ENTRY, Compiled
+from tfl2jax.codegen.drivers import ENTRY
+from tfl2jax.codegen.programs import Compiled
 
 TARGET = "tfl2jax_generated_1"
 """The number changes with the attribute's format, or with the entry's signature."""

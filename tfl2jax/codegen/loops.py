@@ -35,10 +35,10 @@ def advanced(
     code: Function, start: Value, strides: Sequence[int], indices: Sequence[Index], scalar: str
 ) -> Value:
     for index, stride in zip(indices, strides, strict=True):
-        offset = (
-            code.binary("mul nsw", index, stride) if isinstance(index, Value) else index * stride
-        )
-        start = code.at(start, offset, scalar)
+        if isinstance(index, int):
+            start = code.at(start, index * stride, scalar)
+        elif stride:
+            start = code.at(start, code.binary("mul nsw", index, stride), scalar)
     return start
 
 

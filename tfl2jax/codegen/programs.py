@@ -1,26 +1,24 @@
-"""A region's steps as one function, which runs them on a tile of samples."""
+"""A region's steps, which compile to one function for each size of tile."""
 
 import functools
 import hashlib
+import itertools
+import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax.codegen import arena, assembly, nests, tiling
-from tfl2jax.codegen.assembly import Function, Value
+from tfl2jax.codegen import assembly, reuse
+from tfl2jax.codegen.drivers import Call, Driver, Phase
 from tfl2jax.codegen.operands import Operands
 from tfl2jax.codegen.schedule import Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Buffer
 
-ENTRY = "run"
-"""`void run(void **buffers, void *arena, int64 first_sample, int64 tiles_done_in_this_arena)`"""
-
-_MOST_SAMPLES = 64
 _KEPT_CODE_BYTES = 2**24
 
 
@@ -41,13 +39,14 @@ class Program:
         target: Target,
     ):
         self.inputs, self.outputs, self.target = inputs, outputs, target
-        self._steps = [(step, Operands(step)) for step in steps]
-        used = dict.fromkeys(buffer for _, own in self._steps for buffer in own.starts)
-        self._large = [buffer for buffer in used if buffer.role == "constant"]
-        self._scratch = [buffer for buffer in used if buffer.role == "scratch"]
+        operands = list(map(Operands, steps))
+        offsets = itertools.accumulate((own.size for own in operands), initial=0)
+        self._calls = list(map(Call, steps, operands, offsets))
+        self._buffers = list(dict.fromkeys(buffer for own in operands for buffer in own.starts))
+        self._large = [buffer for buffer in self._buffers if buffer.role == "constant"]
 
     def __hash__(self) -> int:
-        return hash(tuple(step.destination.view for step, _ in self._steps))
+        return hash(tuple(call.step.destination.view for call in self._calls))
 
     def __eq__(self, other: object) -> bool:
         """Programs that differ only in their constants are equal."""
@@ -60,33 +59,25 @@ class Program:
 
     def take_constants(self) -> list[NDArray[Any]]:
         """Once, since caches keep a program for longer than its weights should stay."""
-        bundle = b"".join(own.constants for _, own in self._steps) or bytes(1)
+        bundle = b"".join(call.operands.constants for call in self._calls) or bytes(1)
         large = [buffer.data for buffer in self._large if buffer.data is not None]
-        for step, own in self._steps:
-            own.constants.clear()
+        for step, operands, _ in self._calls:
+            operands.constants.clear()
             for source in step.sources:
                 source.buffer.data = None
         return [np.frombuffer(bundle, np.uint8), *large]
 
     @functools.cached_property
-    def weight_bytes(self) -> int:
-        bundled = sum(own.size for _, own in self._steps)
-        return bundled + sum(buffer.nbytes for buffer in self._large)
-
-    @functools.cached_property
     def traffic(self) -> int:
         """The bytes that one sample's steps touch."""
-        return self.weight_bytes + sum(
-            x.nbytes for x in (*self.inputs, *self._scratch, *self.outputs)
-        )
+        bundled = sum(call.operands.size for call in self._calls)
+        return bundled + sum(buffer.nbytes for buffer in self._buffers)
 
     def tile(self, samples: int, is_batched: Sequence[bool]) -> int:
-        """Several samples share one pass over the weights, as long as they fit the cache."""
-        layout = self._layout(1, self._varying(is_batched))
-        each = layout.size + sum(buffer.nbytes for buffer in (*self.inputs, *self.outputs))
-        room = max(tiling.CACHE_BYTES // 16, self.weight_bytes // 2)
-        most = max(min(room // each, samples, _MOST_SAMPLES), 1)
-        return -(-samples // -(-samples // most))
+        """How many of these samples one call of its function should take."""
+        varying = self._varying(is_batched)
+        calls = [call for call in self._calls if call.step.destination.buffer in varying]
+        return reuse.best_tile([_traffic(call, varying) for call in calls], samples)
 
     def _varying(self, is_batched: Sequence[bool]) -> set[Buffer]:
         """The buffers that differ from sample to sample. The others are computed once."""
@@ -94,17 +85,11 @@ class Program:
         varying.update(self.outputs)
         while True:  # A buffer may be read in part before a later step makes it vary.
             before = len(varying)
-            for step, own in self._steps:
-                if not any(is_batched) or not varying.isdisjoint(own.starts):
+            for step, operands, _ in self._calls:
+                if not any(is_batched) or not varying.isdisjoint(operands.starts):
                     varying.add(step.destination.buffer)
             if len(varying) == before:
                 return varying
-
-    def _layout(self, tile: int, varying: set[Buffer]) -> arena.Arena:
-        sizes = {x: x.nbytes * (tile if x in varying else 1) for x in self._scratch}
-        kept = [buffer for buffer in self._scratch if buffer not in varying]
-        uses = [[buffer for buffer in own.starts if buffer in sizes] for _, own in self._steps]
-        return arena.place([kept, *uses, kept], sizes)
 
     def compile(self, tile: int, is_batched: Sequence[bool]) -> Compiled:
         text, arena_bytes = self.text(tile, is_batched)
@@ -113,45 +98,29 @@ class Program:
     def text(self, tile: int, is_batched: Sequence[bool]) -> tuple[str, int]:
         """The module in LLVM's language, and the size of its arena."""
         varying = self._varying(is_batched)
-        layout, strides = self._layout(tile, varying), {x: x.size for x in varying}
-        driver = Function("ptr", "ptr", "i64", "i64")
-        buffers, memory, first, tiles_done = driver.parameters
-        places = {x: n for n, x in enumerate((*self._large, *self.inputs, *self.outputs), 1)}
-
-        def pointer(buffer: Buffer, start: int) -> Value:
-            offset = start * buffer.dtype.itemsize
-            if buffer.role == "scratch":
-                return driver.at(memory, layout.offsets[buffer] + offset)
-            base = driver.load(driver.at(buffers, places[buffer], "ptr"), "ptr")
-            if buffer in varying:
-                base = driver.at(base, driver.binary("mul", first, buffer.nbytes))
-            return driver.at(base, offset)
-
-        kernels: dict[str, str] = {}
-        declarations, bundled = set[str](), 0
-        for step, own in self._steps:
-            is_shared = step.destination.buffer not in varying
-            kernel = nests.kernel(step, own, self.target, 1 if is_shared else tile, strides)
-            definition = kernel.definition("{name}", attributes="#0")
-            name = kernels.setdefault(definition, f"kernel{len(kernels)}")
-            declarations |= kernel.declarations
-            with driver.provided(driver.binary("icmp eq", tiles_done, 0) if is_shared else None):
-                pointers = [driver.at(driver.load(buffers, "ptr"), bundled)]
-                pointers += (pointer(*entry) for entry in own.starts.items())
-                driver.do(f"call void @{name}({', '.join(map(str, pointers))})")
-            bundled += own.size
-        bits = 32 * self.target.lanes
-        parts = [
-            *sorted(declarations),
-            *(
-                text.replace("void @{name}", f"internal void @{name}", 1)
-                for text, name in kernels.items()
-            ),
-            driver.definition(ENTRY, attributes="nounwind noinline optnone"),
-            f'attributes #0 = {{ nounwind "tune-cpu"="{assembly.host_name()}" ',
-            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
+        shared = [call for call in self._calls if call.step.destination.buffer not in varying]
+        own = [call for call in self._calls if call.step.destination.buffer in varying]
+        joint = reuse.joint_steps([_traffic(call, varying) for call in own], tile).steps
+        phases = [
+            Phase(shared, samples=1, turns=1, is_shared=True),
+            Phase(own[: joint.start], samples=1, turns=tile),
+            Phase(own[joint.start : joint.stop], samples=tile, turns=1),
+            Phase(own[joint.stop :], samples=1, turns=tile),
         ]
-        return "\n".join(parts), layout.size
+        driver = Driver(phases, [*self._large, *self.inputs, *self.outputs], varying, self.target)
+        return driver.module(), driver.arena.size
+
+
+def _traffic(call: Call, varying: Set[Buffer]) -> reuse.Traffic:
+    step = call.step
+    spans = {
+        buffer: min(buffer.size, math.prod(view.shape)) * buffer.dtype.itemsize
+        for buffer, view, _ in (*step.sources, step.destination)
+    }
+    if product := step.value.product:
+        spans |= {side.buffer: side.buffer.nbytes for side in (product.x, product.weights)}
+    each = sum(size for buffer, size in spans.items() if buffer in varying)
+    return reuse.Traffic(shared=sum(spans.values()) - each, each=each)
 
 
 @cachetools.cached(
