@@ -88,58 +88,64 @@ class Loop:
     """Up to `capacity` calls, `tile` at a time. Their count is an argument of its one program.
 
     With a state, even an empty one, each call starts from the state that the one before has left.
+    Each tile of an input or a result is one row of a matrix, since XLA copies short axes slowly.
     """
 
     def __init__(self, trace: Trace, sizes: Sizes):
         self._trace, self.faults, self._programs = trace, trace.faults, Memo()
         self.tile, self.capacity = sizes
-        self._leading = self.capacity // self.tile, self.tile
+        self._rows = self.capacity // self.tile
+        self._outputs = trace.results._replace(state=None)
 
     def __call__(self, device: Any, count: int, state: State | None, inputs: Any) -> Evaluation:
         """The inputs, the results and the faults are NumPy arrays that hold `count` calls."""
         tiles = -(-count // self.tile)
         padded = buffers.staged(inputs, tiles * self.tile, self.capacity)
-        tiled = jax.tree.map(lambda x: x.reshape(*self._leading, *x.shape[1:]), padded)
+        rows = jax.tree.map(lambda x: x.reshape(self._rows, x.size // self._rows), padded)
         with jax.transfer_guard("allow"):
-            evaluation = self.program(device)(np.int32(tiles), state, tiled)
-        after = jax.block_until_ready(evaluation).state
+            state, outputs = jax.block_until_ready(
+                self.program(device)(np.int32(tiles), state, rows)
+            )
+            outputs = jax.tree.map(np.asarray, outputs)
 
-        def used(x: Array) -> Array:
+        def used(matrix: Array, one: Any) -> Array:
             """A view of a few results would keep the room for all of them alive."""
-            stacked = x.reshape(self.capacity, *x.shape[2:])
-            return stacked if count == self.capacity else stacked[:count].copy()
+            stack = matrix.reshape(self.capacity, *one.shape)
+            return stack if count == self.capacity else stack[:count].copy()
 
-        stacks: Evaluation = jax.tree.map(used, jax.device_get(evaluation._replace(state=None)))
-        return stacks._replace(state=after)
+        evaluation: Evaluation = jax.tree.map(used, outputs, self._outputs)
+        return evaluation._replace(state=state)
 
-    def program(self, device: Any) -> Program:
+    def program(self, device: Any) -> Callable[..., Any]:
         def compile() -> Program:
-            arguments = np.int32(0), self._trace.state, self._stacks_of(self._trace.inputs)
-            return self._trace.compile(self._loop, arguments, device)
+            inputs = jax.tree.map(self._matrix_for, self._trace.inputs)
+            return self._trace.compile(self._loop, (np.int32(0), self._trace.state, inputs), device)
 
         return self._programs.get(device, None, compile)
 
-    def _stacks_of(self, one: Any) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._leading + x.shape, x.dtype), one)
+    def _matrix_for(self, one: Any) -> Any:
+        return jax.ShapeDtypeStruct((self._rows, self.tile * one.size), one.dtype)
 
     def _loop(self, constants: Sequence[Array], tiles: Array, state: Any, inputs: Any) -> Any:
-        def step(index: Array, carry: Evaluation) -> Evaluation:
-            tile = self._tile(constants, carry.state, jax.tree.map(lambda x: x[index], inputs))
-            # A computation that XLA fuses into the store loses its vector code.
-            new = lax.optimization_barrier(tile._replace(state=None))
-            store = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-            stacks: Evaluation = jax.tree.map(store, carry._replace(state=None), new)
-            return stacks._replace(state=tile.state)
+        def turn(row: Array, carry: Any) -> Any:
+            state, outputs = carry
+            tile = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, row), inputs)
+            # XLA would fuse the copies with reshapes or with work, and lose their vector code.
+            state, new = self._tile(constants, state, lax.optimization_barrier(tile))
+            new = lax.optimization_barrier(jax.tree.map(jnp.ravel, new))
+            store = functools.partial(lax.dynamic_update_index_in_dim, index=row, axis=0)
+            return state, jax.tree.map(store, outputs, new)
 
-        shapes = self._stacks_of(self._trace.results._replace(state=None))
-        blank = jax.tree.map(jnp.zeros_like, shapes)
-        return lax.fori_loop(np.int32(0), tiles, step, blank._replace(state=state))
+        blank = jax.tree.map(lambda x: jnp.zeros_like(self._matrix_for(x)), self._outputs)
+        return lax.fori_loop(np.int32(0), tiles, turn, (state, blank))
 
-    def _tile(self, constants: Sequence[Array], state: Any, inputs: Any) -> Evaluation:
+    def _tile(self, constants: Sequence[Array], state: Any, rows: Any) -> tuple[Any, Evaluation]:
         call = functools.partial(self._trace.replay, constants, state)
-        if self.tile > 1:
-            return jax.vmap(call, axis_size=self.tile)(inputs)
-        # XLA turns a product with two leading axes of size 1 into a slow kind.
-        one = call(jax.tree.map(lambda x: x[0], inputs))
-        stacks: Evaluation = jax.tree.map(lambda x: lax.broadcast(x, [1]), one._replace(state=None))
-        return stacks._replace(state=one.state)
+        leading: tuple[int, ...] = ()
+        if self.tile > 1:  # XLA turns a product with two leading axes of size 1 into a slow kind.
+            call, leading = jax.vmap(call, axis_size=self.tile), (self.tile,)
+        inputs = jax.tree.map(
+            lambda x, one: x.reshape(leading + one.shape), rows, self._trace.inputs
+        )
+        evaluation = call(inputs)
+        return evaluation.state, evaluation._replace(state=None)
