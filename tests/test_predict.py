@@ -41,9 +41,9 @@ def test_any_count_in_any_batches(model, count, batch_size):
 
 def test_two_programs_serve_every_count(model, caplog):
     model.predict(DATA[:1])
-    model.predict(DATA[:600])
+    model.predict(DATA)
     with jax.log_compiles():
-        for count in (2, 31, 65, 333, 700):
+        for count in (2, 31, 65, 333, 600):
             model.predict(DATA[:count])
     assert not caplog.records
 

@@ -75,10 +75,10 @@ class Backend:
         strategies = TUNED_CPU if is_tuned else PORTABLE
         return replace(strategies, fast_math=self.fast_math, in_float16=self.in_float16)
 
-    def regions(self, *, shares_cores: bool) -> Callable[[], codegen.Region] | None:
+    def regions(self) -> Callable[[], codegen.Region] | None:
         """Starts regions of generated code, where this backend has any."""
         target = self.id == "CpuAcc" and not self.in_float16 and codegen.usable_target()
-        threads = 1 if shares_cores else self.threads or _core_count()
+        threads = self.threads or _core_count()
         return functools.partial(codegen.Region, target, threads) if target else None
 
     @property

@@ -1,7 +1,9 @@
 """The primitive that calls a program. `vmap` adds to its samples."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +17,17 @@ from tfl2jax.codegen.views import Shape
 
 _WORTH_A_THREAD = 2**17
 """Waking one takes about as long as passing so many bytes through a program."""
+_SHARES_CORES = contextvars.ContextVar("shares_cores", default=False)
+
+
+@contextlib.contextmanager
+def sharing_cores(shares_cores: bool) -> Iterator[None]:
+    """If so, each core runs a copy of what is lowered here, so none of them calls for help."""
+    token = _SHARES_CORES.set(shares_cores)
+    try:
+        yield
+    finally:
+        _SHARES_CORES.reset(token)
 
 
 def call(
@@ -78,6 +91,7 @@ def _target(
     *, program: Program, batch: Shape, is_batched: Sequence[bool], threads: int, **_: Any
 ) -> tuple[str, bytes]:
     loader.start()
+    threads = 1 if _SHARES_CORES.get() else threads
     samples = math.prod(batch)
     threads = max(min(threads, samples * program.traffic // _WORTH_A_THREAD), 1)
     tile = program.tile(max(samples // threads, 1), is_batched)

@@ -39,7 +39,7 @@ def staged(inputs: Any, used: int, capacity: int) -> Any:
         if len(samples) < capacity:
             arrays[place] = room = _staging_area(place, capacity, samples)
             room[: len(samples)] = samples
-            room[len(samples) : used] = samples[-1:] if used else 0
+            room[len(samples) : used] = samples[-1]
     return jax.tree.unflatten(structure, arrays)
 
 

@@ -35,15 +35,18 @@ class _Chunk(NamedTuple):
     sample: Sequence[Input]
     """The shapes and statics that its calls have in common."""
     loop: Loop | None
-    """Without one, it holds at most one call."""
+    """Without one, it holds one call."""
 
 
 def scan(direct: Direct, state: State, steps: Batch) -> Evaluation:
+    if not count_of(steps):
+        sample = datasets.first_sample(direct.plan, steps)
+        return Evaluation(_no_results(direct, state, sample), state, None)
     parts: list[Arrays] = []
     first = 0
     for rest in datasets.with_equal_statics(direct.plan, steps):
         sample = datasets.first_sample(direct.plan, rest)
-        while count_of(rest) or not parts:
+        while count_of(rest):
             # A step may change the shapes of the state, and so the program.
             loop = next(iter(direct.loops(state, sample)), None)
             size = loop.capacity if loop else 1
@@ -62,9 +65,11 @@ def batch_size(direct: Direct, like: Batch) -> int:
 
 
 def map_batch(direct: Direct, batch: Batch) -> Arrays:
-    size, count = batch_size(direct, batch), count_of(batch)
-    parts = map_batches(direct, datasets.split(batch, size) if count else [batch])
-    return concatenate(direct.plan, itertools.chain.from_iterable(parts), count)
+    if not count_of(batch):
+        sample = datasets.first_sample(direct.plan, batch)
+        return batching.drop_batch_axes(direct.plan, sample, _no_results(direct, None, sample))
+    parts = map_batches(direct, datasets.split(batch, batch_size(direct, batch)))
+    return concatenate(direct.plan, itertools.chain.from_iterable(parts), count_of(batch))
 
 
 def map_batches(direct: Direct, batches: Iterable[Batch]) -> Iterator[list[Arrays]]:
@@ -113,18 +118,27 @@ def _submitted(direct: Direct, batches: Iterable[Batch]) -> Iterator[list[Future
 
 
 def _shares(direct: Direct, batch: Batch, first: int, largest: int) -> Iterator[_Chunk]:
-    """Equal ones for the workers. The `largest` batch so far chooses the loop."""
+    """In rounds of one equal share for each worker."""
     for run in datasets.with_equal_statics(direct.plan, batch):
-        sample, count = datasets.first_sample(direct.plan, run), count_of(run)
-        loop, size = None, 1
-        if loops := direct.loops(None, sample):
-            loop = loops[0 if largest > loops[0].tile else -1]
-            loop.program(direct.device)  # Here an interrupt can stop the wait.
-            tiles = max(-(-count // (loop.tile * direct.workers)), 1)
-            size = min(tiles * loop.tile, loop.capacity)
-        for start in range(0, max(count, 1), size):
-            yield _Chunk(sliced(run, start, start + size), first + start, sample, loop)
-        first += count
+        sample = datasets.first_sample(direct.plan, run)
+        loops = direct.loops(None, sample)
+        for round in datasets.split(run, batch_size(direct, run)):
+            count, loop, size = count_of(round), None, 1
+            if loops:
+                loop = _choose(loops, count // direct.workers, largest)
+                loop.program(direct.device)  # Here an interrupt can stop the wait.
+                tiles = -(-count // (loop.tile * direct.workers))
+                size = min(tiles * loop.tile, loop.capacity)
+            for share in datasets.split(round, size):
+                yield _Chunk(share, first, sample, loop)
+                first += count_of(share)
+
+
+def _choose(loops: Sequence[Loop], share: int, largest: int) -> Loop:
+    """After a batch that filled a tile, a short one is not worth compiling another program for."""
+    large = loops[0]
+    is_filled = share >= large.tile if large.only_when_full else largest > large.tile
+    return large if is_filled else loops[-1]
 
 
 def _run(direct: Direct, chunk: _Chunk, state: State | None, device: Any) -> Evaluation:
@@ -141,15 +155,16 @@ def _run(direct: Direct, chunk: _Chunk, state: State | None, device: Any) -> Eva
             noun = "sample" if state is None else "step"
             raise InputError(f"For {noun} {chunk.first + index}, {message}")
         return evaluation
-    if not count_of(chunk.calls):
-        return Evaluation(_no_results(direct.plan), state, None)
     results, after, _ = direct.call(state, jax.tree.map(lambda x: x[0], inputs))
     return Evaluation([np.asarray(x)[None] for x in results], after, None)
 
 
-def _no_results(plan: Plan) -> Arrays:
-    """For outputs whose shapes depend on data, of which there is none."""
-    return [np.empty((0, *(n or 0 for n in spec.shape)), spec.dtype) for spec in plan.outputs]
+def _no_results(direct: Direct, state: State | None, sample: Sequence[Input]) -> Arrays:
+    """Where shapes depend on data, of which there is none, they are the declared ones."""
+    loops = direct.loops(state, sample)
+    outputs = loops[0].results if loops else direct.plan.outputs
+    empty = [np.empty((0, *(size or 0 for size in x.shape)), x.dtype) for x in outputs]
+    return buffers.narrowed(direct.plan, empty)
 
 
 def concatenate(plan: Plan, parts: Iterable[Arrays], total: int | None = None) -> Arrays:

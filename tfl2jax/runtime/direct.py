@@ -62,25 +62,21 @@ class Direct:
 
     @per_shapes
     def loops(self, state: State | None, sample: Sequence[Input]) -> Sequence[Loop]:
-        """The largest comes first. There is none where shapes depend on data, or keep changing."""
-        graph, backend = self.plan.graph, self.plan.settings.backend
+        """Larger tiles come first. There is none where shapes depend on data, or keep changing."""
         try:
-            if state is None:
-                trace = Trace(self.plan, self._leaves, graph, None, sample, shares_cores=True)
-            else:
-                trace = self._trace(self._whole, state, sample)
+            trace = self._trace(self._whole, state, sample)
         except ValueNeededError:
             return ()
         edges = sample, trace.results.results
-        if state is not None:
-            is_steady = abstract(trace.results.state) == state
-            return [Loop(trace, sizing.for_steps(edges))] if is_steady else ()
-        sizes = sizing.for_samples(trace.jaxpr, edges, backend.platform)
-        return [Loop(trace, sizes), *[Loop(trace, sizes.smaller)] * (sizes.tile > 1)]
+        if state is None:
+            sizes = sizing.for_samples(trace.jaxpr, edges, trace.backend.platform)
+        else:
+            sizes = sizing.for_steps(edges) if abstract(trace.results.state) == state else []
+        return [Loop(trace, each) for each in sizes]
 
     @per_shapes
     def _trace(self, segment: Segment, state: State | None, inputs: Sequence[Input]) -> Trace:
-        return Trace(self.plan, self._leaves, segment.graph, state, inputs, shares_cores=False)
+        return Trace(self.plan, self._leaves, segment.graph, state, inputs)
 
     def _cut(self, tried: segments.Cuts, node: Node) -> None:
         with self._cutting:

@@ -1,4 +1,4 @@
-"""A traced call, and the two programs that are made of it: one call, and a loop of calls.
+"""A traced call, and the programs that are made of it: that one call, and loops of calls.
 
 Kernels pack known weights in NumPy while they are traced. The packed arrays end up as the trace's
 constants, which are put on the device once, and are arguments of every program.
@@ -6,6 +6,7 @@ constants, which are put on the device once, and are arguments of every program.
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tfl2jax import codegen
 from tfl2jax.arrays import Array
 from tfl2jax.ir import Graph
 from tfl2jax.model.memo import Memo
@@ -36,22 +38,20 @@ class Trace:
         graph: Graph,
         state: State | None,
         inputs: Sequence[Input],
-        *,
-        shares_cores: bool,
     ):
         self.state, self.inputs = state, inputs
         self.backend = backend = plan.settings.backend
         self.faults: list[str] = []
         """The message for each number that an evaluation's `fault` can take."""
         self._compiler, self._needs_64_bits = Compiler.of(plan.blueprint), plan.needs_64_bits
-        self._shares_cores = shares_cores
+        kernels = backend.kernels_on(backend.platform)
         evaluate = functools.partial(
             plan.evaluate,
             leaves,
-            backend.kernels_on(backend.platform),
+            replace(kernels, sees_all_axes=state is not None),
             graph=graph,
             faults=self.faults,
-            new_region=backend.regions(shares_cores=shares_cores),
+            new_region=backend.regions(),
         )
         with jax.enable_x64(plan.needs_64_bits), jax.disable_jit(False):
             closed, self.results = jax.make_jaxpr(evaluate, return_shape=True)(state, inputs)
@@ -63,13 +63,19 @@ class Trace:
         evaluation: Evaluation = jax.tree.unflatten(jax.tree.structure(self.results), results)
         return evaluation
 
-    def compile(self, function: Program, arguments: Sequence[Any], device: Any) -> Program:
+    def compile(
+        self, function: Program, arguments: Sequence[Any], device: Any, *, shares_cores: bool
+    ) -> Program:
         """Compiles a function whose first parameter takes the constants, and supplies those."""
         constants = self.constants
         if device != self.backend.device:
             constants = [self._compiler.place(x, device) for x in constants]
-        options = self.backend.compiler_options(shares_cores=self._shares_cores)
-        with jax.enable_x64(self._needs_64_bits), jax.disable_jit(False):
+        options = self.backend.compiler_options(shares_cores=shares_cores)
+        with (
+            jax.enable_x64(self._needs_64_bits),
+            jax.disable_jit(False),
+            codegen.sharing_cores(shares_cores),
+        ):
             executable = self._compiler.compile(function, (constants, *arguments), device, options)
 
         def program(*arguments: Any) -> Any:
@@ -81,7 +87,8 @@ class Trace:
     @functools.cached_property
     def single(self) -> Program:
         """The program of one call, from the state and the inputs."""
-        return self.compile(self.replay, (self.state, self.inputs), self.backend.device)
+        arguments = self.state, self.inputs
+        return self.compile(self.replay, arguments, self.backend.device, shares_cores=False)
 
 
 class Loop:
@@ -93,9 +100,11 @@ class Loop:
 
     def __init__(self, trace: Trace, sizes: Sizes):
         self._trace, self.faults, self._programs = trace, trace.faults, Memo()
-        self.tile, self.capacity = sizes
+        self.tile, self.capacity, self.only_when_full = sizes
         self._rows = self.capacity // self.tile
         self._outputs = trace.results._replace(state=None)
+        self.results: Sequence[Any] = trace.results.results
+        """The shapes and types of one call's."""
 
     def __call__(self, device: Any, count: int, state: State | None, inputs: Any) -> Evaluation:
         """The inputs, the results and the faults are NumPy arrays that hold `count` calls."""
@@ -118,8 +127,9 @@ class Loop:
 
     def program(self, device: Any) -> Callable[..., Any]:
         def compile() -> Program:
-            inputs = jax.tree.map(self._matrix_for, self._trace.inputs)
-            return self._trace.compile(self._loop, (np.int32(0), self._trace.state, inputs), device)
+            state, inputs = self._trace.state, jax.tree.map(self._matrix_for, self._trace.inputs)
+            arguments = np.int32(0), state, inputs
+            return self._trace.compile(self._loop, arguments, device, shares_cores=state is None)
 
         return self._programs.get(device, None, compile)
 
@@ -127,6 +137,10 @@ class Loop:
         return jax.ShapeDtypeStruct((self._rows, self.tile * one.size), one.dtype)
 
     def _loop(self, constants: Sequence[Array], tiles: Array, state: Any, inputs: Any) -> Any:
+        if self._rows == 1:
+            state, outputs = self._tile(constants, state, inputs)
+            return state, jax.tree.map(lambda x: x.reshape(1, x.size), outputs)
+
         def turn(row: Array, carry: Any) -> Any:
             state, outputs = carry
             tile = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, row), inputs)

@@ -69,7 +69,7 @@ def _jitted(plan: Plan, known: Sequence[Array] | None) -> Callable[..., Evaluati
         )
 
     def generated(mode: Mode, leaves: Any, state: Any, inputs: Any) -> Evaluation:
-        once = using("cpu", backend.regions(shares_cores=False), leaves)
+        once = using("cpu", backend.regions(), leaves)
         mode = Mode.MAPPED if mode is Mode.SPLITTABLE else mode
         return _in_mode(plan, once, mode, state, inputs, leaves)
 
@@ -86,7 +86,7 @@ def _jitted(plan: Plan, known: Sequence[Array] | None) -> Callable[..., Evaluati
         return evaluation
 
     def tfl2jax_model(mode: Mode, *arguments: Any) -> Evaluation:
-        if not backend.regions(shares_cores=False):
+        if not backend.regions():
             return portable(mode, *arguments)
         ways = functools.partial(generated, mode), functools.partial(portable, mode)
         return extension.on_one_cpu(*ways, *arguments)
