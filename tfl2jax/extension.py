@@ -103,19 +103,22 @@ def _differentiate_choice(
     def of_moving(values: dict[int, Array]) -> Sequence[Array]:
         return portable(*(values.get(place, x) for place, x in enumerate(operands)))
 
-    return jax.jvp(of_moving, ({place: operands[place] for place in moving},), (moving,))
+    primals = {place: operands[place] for place in moving}
+    return jax.jvp(of_moving, (primals,), (moving,))
+
+
+def _is_whole(axes: Any) -> bool:
+    """Whether the program runs as it is written: XLA has no axis left to partition it along."""
+    if hasattr(axes, "manual_axes"):
+        return set(axes.mesh.axis_names) <= set(axes.manual_axes)
+    return bool(axes.num_devices == 1)
 
 
 def _lower_choice(context: Any, *operands: Any, preferred: Any, portable: Bind) -> Any:
     module = context.module_context
-    axes = module.axis_context
-    is_whole = (
-        axes.manual_axes >= set(axes.mesh.axis_names)
-        if hasattr(axes, "manual_axes")
-        else axes.num_devices == 1
-    )
     is_here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
-    way = core.jaxpr_as_fun(preferred) if is_here and is_whole else portable
+    is_preferred = is_here and _is_whole(module.axis_context)
+    way = core.jaxpr_as_fun(preferred) if is_preferred else portable
     return mlir.lower_fun(way, multiple_results=True)(context, *operands)
 
 

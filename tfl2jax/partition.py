@@ -19,13 +19,16 @@ from tfl2jax.passes.fusion import Task
 
 _BEYOND_ITS_OPERANDS = frozenset(["call", "state", "require"])
 """A rule that asks for one of these needs the evaluator."""
+_SHAPING_ROLES = "static", "data", "shape"
 
 
 class Partition:
     def __init__(
         self, graph: Graph, tasks: Sequence[Task], values: dict[int, Any], region: Region | None
     ):
-        self._graph, self._values, self._region = graph, values, region
+        self._graph = graph
+        self._values = values
+        self._region = region
         self._deferred: set[int] = set()
         self._names: list[str] = []
         self._last_reader = {i: place for place, task in enumerate(tasks) for i in _reads(task)}
@@ -33,12 +36,9 @@ class Partition:
 
     def defer(self, task: Task) -> Sequence[Value] | None:
         """Placeholders for the node's results, if the region takes it."""
-        (node, rule), values, region = task, self._values, self._region
-        unknown = [
-            i
-            for i in dict.fromkeys(node.operands)
-            if isinstance(values[i], Value) or is_traced(values[i])
-        ]
+        node, rule = task
+        values, region = self._values, self._region
+        unknown = [index for index in dict.fromkeys(node.operands) if _is_unknown(values[index])]
         if not (region and unknown and self._is_pure(task, unknown)):
             return None
 
@@ -46,7 +46,8 @@ class Partition:
             known = ChainMap(dict(zip(unknown, operands, strict=True)), values)
             return rule.apply(self._graph, node, known, {"xp": jnp, "kernels": region.kernels})
 
-        if (results := region.take(apply, [values[index] for index in unknown])) is not None:
+        results = region.take(apply, [values[index] for index in unknown])
+        if results is not None:
             folding.check_growth([values[index] for index in node.operands], results)
             self._deferred.update(node.outputs)
             self._names.append(f"{rule.op}_{node.index}")
@@ -55,16 +56,12 @@ class Partition:
     def _is_pure(self, task: Task, unknown: Sequence[int]) -> bool:
         """Whether its results only depend on the values of its operands, and it has no others."""
         node, rule = task
-        is_shaping = any(
-            slot.role in ("static", "data", "shape") and i in unknown
-            for slot, i in rule.slots(node)
-        )
+        shaping = {index for slot, index in rule.slots(node) if slot.role in _SHAPING_ROLES}
+        tensors = [self._graph.tensors[index] for index in (*node.operands, *node.outputs)]
         return not (
-            is_shaping
-            or _BEYOND_ITS_OPERANDS & rule.keywords.keys()
-            or any(
-                self._graph.tensors[index].is_variable for index in (*node.operands, *node.outputs)
-            )
+            shaping.intersection(unknown)
+            or _BEYOND_ITS_OPERANDS.intersection(rule.keywords)
+            or any(tensor.is_variable for tensor in tensors)
             or is_symbolic(*map(self._values.get, node.operands))
         )
 
@@ -81,6 +78,10 @@ class Partition:
             self._values.update(zip(needed, results, strict=True))
             self._deferred.clear()
             self._names.clear()
+
+
+def _is_unknown(x: Any) -> bool:
+    return isinstance(x, Value) or is_traced(x)
 
 
 def _reads(task: Task) -> list[int]:

@@ -33,6 +33,10 @@ Operand = Expr | int | float
 DOTS = "dot_pairs", "dot_bytes"
 """Operations that add some products to their first operand."""
 
+_FAR_FROM_OVERFLOW = 1e30
+_ROUNDING_MARGIN = 2.0**-20
+"""Relative, and well above what one operation in float32 can err by."""
+
 
 def _at_corners(function: Callable[..., Any]) -> Callable[..., Bounds]:
     """The bounds of a function that is monotonic in each operand."""
@@ -110,15 +114,21 @@ def _checked(bounds: Bounds, dtype: np.dtype[Any]) -> Bounds:
     """Bounds from exact arithmetic, given that integers wrap round and floats are rounded."""
     low, high = bounds
     if dtype.kind == "f":
-        is_moderate = max(-low, high) < 1e30
-        return (low - abs(low) / 2**20, high + abs(high) / 2**20) if is_moderate else ANYTHING
+        if max(-low, high) >= _FAR_FROM_OVERFLOW:
+            return ANYTHING
+        return low - abs(low) * _ROUNDING_MARGIN, high + abs(high) * _ROUNDING_MARGIN
     widest = bounds_of(dtype)
     return bounds if widest[0] <= low and high <= widest[1] else widest
 
 
+def _intersection(a: Bounds, b: Bounds) -> Bounds:
+    return max(a[0], b[0]), min(a[1], b[1])
+
+
 def apply(op: str, *given: Operand) -> Expr:
     """One of `OPERATIONS`. The amount of a shift must be in range: see `shift`."""
-    operands, operation = _as_expressions(given), OPERATIONS[op]
+    operation = OPERATIONS[op]
+    operands = _as_expressions(given)
     dtype = BOOL if op in COMPARISONS else operands[0].dtype
     if all(x.is_constant for x in operands):
         return folded(operation.fold, dtype, *operands)
@@ -130,8 +140,7 @@ def apply(op: str, *given: Operand) -> Expr:
     if op in ("min", "max"):
         return _extremum(plain)
     if dtype.kind == "i" and op in _INTEGER_RULES and (simpler := _INTEGER_RULES[op](*operands)):
-        (low, high), (other_low, other_high) = simpler.bounds, plain.bounds
-        simpler.bounds = max(low, other_low), min(high, other_high)
+        simpler.bounds = _intersection(simpler.bounds, plain.bounds)
         return simpler
     return plain
 
@@ -171,9 +180,11 @@ def _add_integers(a: Expr, b: Expr) -> Expr | None:
     if b.bounds == (0, 0):
         return a
     if parts := _offset(a):
-        return add(parts[0], add(parts[1], b)) if b.is_constant else add(add(parts[0], b), parts[1])
+        x, offset = parts
+        return add(x, add(offset, b)) if b.is_constant else add(add(x, b), offset)
     if parts := _offset(b):
-        return add(add(a, parts[0]), parts[1])
+        x, offset = parts
+        return add(add(a, x), offset)
     if not b.is_constant:
         return None
     if a.op in ("min", "max"):
@@ -181,9 +192,11 @@ def _add_integers(a: Expr, b: Expr) -> Expr | None:
         if is_free and all(_cannot_wrap(x, b) for x in a.operands):
             return apply(a.op, *(add(x, b) for x in a.operands))
     if a.op == "shr":
-        return _add_before_shifting(*a.operands, b)
+        shifted, amount = a.operands
+        return _add_before_shifting(shifted, amount, b)
     if a.op in DOTS:
-        return dot(a.op, add(a.operands[0], b), a.operands[1:], sum_bounds(a, b))
+        start, *factors = a.operands
+        return dot(a.op, add(start, b), factors, sum_bounds(a, b))
     return None
 
 
@@ -214,8 +227,10 @@ def _shift_integers(a: Expr, amount: Expr) -> Expr | None:
 
 
 def _shift_left(a: Expr, amount: Expr) -> Expr | None:
-    if a.op == "shl" and a.operands[1].bounds[1] + amount.bounds[1] < 32:
-        return apply("shl", a.operands[0], add(a.operands[1], amount))
+    if a.op == "shl":
+        x, earlier = a.operands
+        if earlier.bounds[1] + amount.bounds[1] < 32:
+            return apply("shl", x, add(earlier, amount))
     return _shift_integers(a, amount)
 
 
@@ -261,8 +276,10 @@ def cast(x: Expr, dtype: np.dtype[Any]) -> Expr:
         return x if x.dtype == BOOL else apply("ne", x, 0)
     if x.dtype.kind == "f" and dtype.kind != "f":
         return _saturated(x, dtype)
-    if dtype == FLOAT32 and x.op == "div" and all(narrow := list(map(_as_float32, x.operands))):
-        return div(*narrow)  # Rounding twice cannot change a quotient.
+    if dtype == FLOAT32 and x.op == "div":
+        a, b = map(_as_float32, x.operands)
+        if a and b:
+            return div(a, b)  # Rounding twice cannot change a quotient.
     return wrapped(convert(x, lane_type(dtype)), dtype)
 
 
@@ -272,7 +289,8 @@ def convert(x: Expr, dtype: np.dtype[Any]) -> Expr:
         return x
     if x.is_constant:
         return folded(np.asarray, dtype, x)
-    if x.op == "convert" and x.operands[0].dtype == dtype == INT32 and x.dtype != FLOAT32:
+    is_widened_int32 = x.op == "convert" and x.operands[0].dtype == INT32 and x.dtype != FLOAT32
+    if is_widened_int32 and dtype == INT32:
         return x.operands[0]
     is_cut = dtype.kind == "i" and math.isfinite(x.bounds[1])
     bounds = _of_rounding(x.bounds) if is_cut else x.bounds
@@ -282,7 +300,7 @@ def convert(x: Expr, dtype: np.dtype[Any]) -> Expr:
 def _as_float32(x: Expr) -> Expr | None:
     if x.is_constant:
         narrow = convert(x, FLOAT32)
-        return narrow if np.array_equal(*np.broadcast_arrays(narrow.values, x.values)) else None
+        return narrow if np.all(narrow.values == x.values) else None
     return x.operands[0] if x.op == "convert" and x.operands[0].dtype == FLOAT32 else None
 
 
@@ -291,7 +309,8 @@ def _saturated(x: Expr, dtype: np.dtype[Any]) -> Expr:
     if x.lies_in((low, high)):
         return convert(x, lane_type(dtype))
     last_below = np.nextafter(x.dtype.type(high + 1), x.dtype.type(0))
-    inside = convert(clamp(where(apply("eq", x, x), x, 0), low, last_below), lane_type(dtype))
+    without_nan = where(apply("eq", x, x), x, 0)
+    inside = convert(clamp(without_nan, low, last_below), lane_type(dtype))
     inside.bounds = low, high
     return inside if last_below >= high else where(apply("ge", x, high + 1), high, inside)
 

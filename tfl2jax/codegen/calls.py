@@ -68,22 +68,19 @@ def _batch(
 ) -> Any:
     """An input has all the batch axes, or none."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    first = len(operands) - len(is_batched)
+    grown = size, *batch
 
-    def batched(x: Array, axis: int | None, was_batched: bool) -> Array:
-        if axis is None and not was_batched:
-            return x
+    def with_all_axes(x: Array, axis: int | None, was_batched: bool) -> Array:
         x = x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-        x = x if was_batched else jnp.expand_dims(x, range(1, 1 + len(batch)))
-        return jnp.broadcast_to(x, (size, *batch, *x.shape[1 + len(batch) :]))
+        x = x if was_batched else jnp.expand_dims(x, range(1, len(grown)))
+        return jnp.broadcast_to(x, grown + x.shape[len(grown) :])
 
-    inputs = map(batched, operands[first:], axes[first:], is_batched)
-    flags = tuple(
-        flag or axis is not None for flag, axis in zip(is_batched, axes[first:], strict=True)
-    )
-    results = _generated(
-        *operands[:first], *inputs, batch=(size, *batch), is_batched=flags, **params
-    )
+    first = len(operands) - len(is_batched)
+    batched, flags = list(operands[:first]), []
+    for x, axis, was_batched in zip(operands[first:], axes[first:], is_batched, strict=True):
+        flags.append(varies := was_batched or axis is not None)
+        batched.append(with_all_axes(x, axis, was_batched) if varies else x)
+    results = _generated(*batched, batch=grown, is_batched=tuple(flags), **params)
     return results, [0] * len(results)
 
 
@@ -93,9 +90,11 @@ def _target(
     loader.start()
     threads = 1 if _SHARES_CORES.get() else threads
     samples = math.prod(batch)
-    threads = max(min(threads, samples * program.traffic // _WORTH_A_THREAD), 1)
-    tile = program.tile(max(samples // threads, 1), is_batched)
-    return loader.TARGET, loader.attribute(program.compile(tile, is_batched), samples, threads)
+    worthwhile = samples * program.traffic // _WORTH_A_THREAD
+    threads = max(min(threads, worthwhile), 1)
+    samples_per_thread = max(samples // threads, 1)
+    compiled = program.compile(program.tile(samples_per_thread, is_batched), is_batched)
+    return loader.TARGET, loader.attribute(compiled, samples, threads)
 
 
 _generated = extension.foreign_call("generated", _results, _batch, _target)

@@ -16,6 +16,10 @@ def _divide(a: Expr, b: Expr) -> Expr:
     return algebra.div(a, b) if a.dtype.kind == "f" else algebra.divide_integers(a, b)
 
 
+def _remainder(a: Expr, b: Expr) -> Expr:
+    return algebra.sub(a, algebra.mul(algebra.divide_integers(a, b), b))
+
+
 def _sign(x: Expr) -> Expr:
     if x.dtype.kind != "f":
         return algebra.clamp(x, -1, 1)
@@ -44,7 +48,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "integer_pow": _power,
     "neg": lambda x: algebra.mul(x, -1),
     "not": lambda x: apply("xor", x, True if x.dtype == BOOL else -1),
-    "rem": lambda a, b: algebra.sub(a, algebra.mul(algebra.divide_integers(a, b), b)),
+    "rem": _remainder,
     "round": _round,
     "rsqrt": lambda x: algebra.div(1, apply("sqrt", x)),
     "select_n": lambda condition, if_false, if_true: where(condition, if_true, if_false),
@@ -55,6 +59,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 }
 PRIMITIVES = _FUNCTIONS.keys()
 _PARAMETERS = "new_dtype", "rounding_method", "y"
+_UNROLLED_POWERS = range(1, 5)
 _ON_BOOLEANS = frozenset("and or xor not eq ne select_n convert_element_type".split())
 
 
@@ -71,8 +76,10 @@ def is_covered(equation: Equation) -> bool:
     if name == "shift_right_arithmetic":
         return dtype.kind == "i"
     if name == "integer_pow":
-        return 1 <= equation.params["y"] <= 4
-    return name != "div" or dtype.kind == "f" or dtype == INT32
+        return equation.params["y"] in _UNROLLED_POWERS
+    if name == "div":
+        return dtype.kind == "f" or dtype == INT32
+    return True
 
 
 def expression(equation: Equation, operands: list[Expr]) -> Expr:

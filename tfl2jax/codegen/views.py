@@ -52,7 +52,8 @@ class View(NamedTuple):
     def reach(self) -> tuple[int, int]:
         """The lowest and the highest element that it touches."""
         spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        below, above = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
+        below = sum(span for span in spans if span < 0)
+        above = sum(span for span in spans if span > 0)
         return self.offset + below, self.offset + above
 
     def at(self, position: Sequence[int]) -> int:
@@ -62,7 +63,8 @@ class View(NamedTuple):
         return View(shape, (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)
 
     def transposed(self, order: Sequence[int]) -> "View":
-        shape, strides = (tuple(side[axis] for axis in order) for side in self[:2])
+        shape = tuple(self.shape[axis] for axis in order)
+        strides = tuple(self.strides[axis] for axis in order)
         return View(shape, strides, self.offset)
 
     def sliced(self, start: Sequence[int], shape: Shape, steps: Sequence[int] = ()) -> "View":
@@ -72,17 +74,24 @@ class View(NamedTuple):
     def fixed(self, position: Sequence[int]) -> "View":
         """Without its last axes, which stay at this position."""
         kept = len(self.shape) - len(position)
-        return View(self.shape[:kept], self.strides[:kept], self.at((0,) * kept + tuple(position)))
+        offset = self.at((0,) * kept + tuple(position))
+        return View(self.shape[:kept], self.strides[:kept], offset)
+
+    def _runs(self) -> list[tuple[int, int]]:
+        """The size and stride of each group of axes that one stride steps through."""
+        runs: list[tuple[int, int]] = []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size > 1:
+                joins = runs and runs[-1][1] == size * stride
+                outer = runs.pop()[0] if joins else 1
+                runs.append((outer * size, stride))
+        return runs
 
     def reshaped(self, shape: Shape) -> "View | None":
         """`None` if the values would have to be copied."""
-        runs: list[tuple[int, int]] = []
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if size > 1 and runs and runs[-1][1] == size * stride:
-                runs[-1] = runs[-1][0] * size, stride
-            elif size > 1:
-                runs.append((size, stride))
-        strides, (left, stride) = [], (1, 0)
+        runs = self._runs()
+        strides = []
+        left, stride = 1, 0
         for size in reversed(shape):
             if left == 1 and size > 1:
                 left, stride = runs.pop()
@@ -130,7 +139,8 @@ def constant_access(array: NDArray[Any], shape: Shape) -> Access:
 
 def values_at(access: Access) -> NDArray[Any]:
     """Those of a constant, with size 1 along the axes that only repeat them."""
-    (shape, strides, offset), data = access.view, access.buffer.data
+    shape, strides, offset = access.view
+    data = access.buffer.data
     assert data is not None and not access.shifts
     compact = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
     in_bytes = [stride * data.itemsize for stride in strides]
