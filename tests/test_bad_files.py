@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from building import Net, dense_net, file_of
 from checking import assert_equal, output_of, start_python
+from guarding import assert_stays_in_bounds, traced_programs
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tfl2jax
 from tfl2jax import FormatError, ir, limits
+from tfl2jax.codegen import regions, usable_target
 from tfl2jax.errors import LimitError
 from tfl2jax.formats import flatbuffer
 from tfl2jax.formats.dialects import TFLITE
@@ -233,10 +235,15 @@ def test_a_file_over_2_gb(tmp_path):
 
 
 @pytest.mark.parametrize("first", range(0, 4000, 1000))
-def test_mutated_files_load_or_raise_one_of_our_errors(first):
+def test_mutated_files_load_or_raise_one_of_our_errors(first, monkeypatch):
+    monkeypatch.setattr(regions, "FEWEST_VALUES", 0)
     seeds = range(first, first + 1000)
-    outcomes = {mutating.outcome(mutating.mutant(n), n, calls=n % 17 == 0) for n in seeds}
+    with traced_programs() as traced:
+        outcomes = {mutating.outcome(mutating.mutant(n), n, calls=n % 17 == 0) for n in seeds}
     assert outcomes >= {"refused", "loaded", "ran"}
+    assert traced or not usable_target()
+    for seed, (program, constants) in enumerate(traced):
+        assert_stays_in_bounds(program, constants, seed)
 
 
 WORDS = [*tfl2jax.options.KEYS, "=", ",", " ", "1", "true", "CpuAcc", "-1", "9" * 5000, "²"]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checking import ROOT
 
 from tfl2jax import extension
 from tfl2jax.codegen import ffi_types
@@ -19,6 +20,16 @@ SCALARS = {
     "size_t": ctypes.c_size_t,
     "XLA_FFI_Handler_Traits": ctypes.c_uint32,
 }
+
+
+def test_one_module_uses_the_extension_points():
+    points = r"\bjax(\.|\s+import\s+(\([^)]*|.*)\b)(extend|ffi|interpreters|_src)\b"
+    users = [
+        path.name
+        for path in (ROOT / "tfl2jax").rglob("*.py")
+        if re.search(points, path.read_text())
+    ]
+    assert users == ["extension.py"]
 
 
 @pytest.fixture(scope="module")

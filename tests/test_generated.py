@@ -1,15 +1,21 @@
 """Generated kernels against the portable rules, on random layers and networks."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
-from checking import assert_agree
+from building import Net, file_of
+from checking import assert_agree, assert_equal
 from generators import Draw, seeds
+from generators.convolution import layer
 from generators.networks import KINDS, LAYERS, Network
 from guarding import TARGETS, assert_stays_in_bounds, limited_to, needs_target, traced_programs
 
 import tfl2jax
-from tfl2jax.codegen import regions
+from tfl2jax import limits
+from tfl2jax.codegen import calls, operands, regions, tiling
 from tfl2jax.profiles import PROFILES
 from tfl2jax.testing.parity import as_tuple
 
@@ -21,6 +27,17 @@ def _generate_even_the_smallest(monkeypatch):
     monkeypatch.setattr(regions, "FEWEST_VALUES", 0)
 
 
+@contextlib.contextmanager
+def as_if_large():
+    """Small layers then take the paths of large ones."""
+    with (
+        mock.patch.object(operands, "_LARGEST_BUNDLED", 0),
+        mock.patch.object(tiling, "CACHE_BYTES", 2**10),
+        mock.patch.object(calls, "_WORTH_A_THREAD", 1),
+    ):
+        yield
+
+
 def load(file, arithmetic, backend):
     try:
         return tfl2jax.load(file, arithmetic=arithmetic, backends=[backend])
@@ -30,8 +47,8 @@ def load(file, arithmetic, backend):
 
 
 def directly(model, batches):
-    calls = [as_tuple(model(*inputs)) for inputs in zip(*batches, strict=True)]
-    return tuple(map(np.stack, zip(*calls, strict=True)))
+    results = [as_tuple(model(*inputs)) for inputs in zip(*batches, strict=True)]
+    return tuple(map(np.stack, zip(*results, strict=True)))
 
 
 def mapped(model, batches):
@@ -50,14 +67,15 @@ def assert_equals_the_portable_rules(network, seed):
     d, file = network.d, network.file()
     arithmetic, target = d.choice(*PROFILES), TARGETS[seed % len(TARGETS)]
     way, samples = d.choice(directly, mapped, mapped, with_traced_weights), d.choice(1, 2, 5, 19)
-    print(arithmetic, target.name, way.__name__, samples)  # Shown if the test fails.
+    size = d.choice(contextlib.nullcontext, contextlib.nullcontext, as_if_large)
+    print(arithmetic, target.name, way.__name__, samples, size.__name__)  # Shown if the test fails.
     batches = [np.stack([np.roll(x, n) for n in range(samples)]) for x in network.inputs]
-    with limited_to(target), traced_programs() as traced:
-        actual = way(load(file, arithmetic, "CpuAcc"), batches)
     expected = directly(load(file, arithmetic, "CpuRef"), batches)
-    assert_agree(actual, expected, exact=d.kind != "float32")
-    for program, constants in traced:
-        assert_stays_in_bounds(program, constants, seed)
+    with limited_to(target), size(), traced_programs() as traced:
+        actual = way(load(file, arithmetic, "CpuAcc"), batches)
+        assert_agree(actual, expected, exact=d.kind != "float32")
+        for program, constants in traced:
+            assert_stays_in_bounds(program, constants, seed)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -76,3 +94,34 @@ def test_a_network(kind):
         for _ in range(d.integer(2, 6)):
             network.grow(d.choice(*LAYERS))
         assert_equals_the_portable_rules(network, seed)
+
+
+def test_a_long_table_of_offsets_keeps_its_64_bits():
+    net, size = Net(), 40_000
+    x = net.input("float32", (1, 1, 5, 1))
+    net.returning(net.add("RESIZE_NEAREST_NEIGHBOR", x, net.constant([1, size], "int32")))
+    model, x = tfl2jax.load(file_of(net)), np.arange(5, dtype=np.float32).reshape(1, 1, 5, 1)
+    for run in (model, jax.jit(model)):
+        assert_equal(run(x), x.repeat(size // 5, axis=2))
+
+
+@pytest.mark.parametrize(
+    ("op", "size", "options"),
+    [
+        ("CONV_2D", (1, 1), {"dilation_h_factor": 2**31 - 1, "dilation_w_factor": 2**31 - 1}),
+        ("CONV_2D", (3, 3), {"dilation_h_factor": 1000, "dilation_w_factor": 1000}),
+        ("CONV_2D", (3, 3), {"stride_h": limits.STRIDES}),
+        ("DEPTHWISE_CONV_2D", (1, 2), {"dilation_w_factor": 800_000}),
+        ("AVERAGE_POOL_2D", None, {"filter_height": 2000, "filter_width": 2000}),
+        ("MAX_POOL_2D", None, {"filter_height": 1, "filter_width": 800_000}),
+    ],
+)
+def test_a_window_at_the_limits(op, size, options):
+    network = Network(d := Draw(0, "", "qint8"), (1, 5, 5, 4))
+    (x,) = given = network.computed.copy()
+    if size:
+        axis, filters = (0, 4) if op == "CONV_2D" else (3, 1)
+        given += layer(d, x, (filters, *size, 4), axis)[0]
+    options = {"stride_h": 1, "stride_w": 1} | options
+    network.computed.append(network.add(op, given, x, (), **options))
+    assert_equals_the_portable_rules(network, 0)

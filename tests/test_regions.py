@@ -117,7 +117,10 @@ def test_shard_map_runs_generated_code_and_a_partitioned_program_does_not():
             mesh = jax.make_mesh((2,), ("samples",), axis_types=(kind,))
             sharded = jax.device_put(x, NamedSharding(mesh, P("samples")))
             spread = jax.shard_map(mesh=mesh, in_specs=P("samples"), out_specs=P("samples"))
-            for run, is_generated in ((spread(jax.vmap(model)), True), (jax.vmap(model), False)):
+            ways = {spread(jax.vmap(model)): True}
+            if kind == AxisType.Auto:
+                ways[jax.vmap(model)] = False
+            for run, is_generated in ways.items():
                 assert (TARGET in jax.jit(run).lower(sharded).as_text()) == is_generated
                 assert np.array_equal(jax.jit(run)(sharded), expected)
     """

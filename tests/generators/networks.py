@@ -22,9 +22,9 @@ def _layer(function):
 class Network:
     """Its computed tensors are `Operand`s of four axes, whose values only give a shape."""
 
-    def __init__(self, d):
+    def __init__(self, d, shape=None):
         self.d, self.net, self.inputs, self.computed = d, Net(), [], []
-        self.input((d.choice(1, 1, 2), *d.shape(2, 2, 14), d.choice(*CHANNELS)))
+        self.input(shape or (d.choice(1, 1, 2), *d.shape(2, 2, 14), d.choice(*CHANNELS)))
 
     def input(self, shape, like=None):
         x = self.d.filled(like or self.d.output(), shape)

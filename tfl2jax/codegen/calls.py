@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from tfl2jax import extension
 from tfl2jax.arrays import Array, varying_like
@@ -33,7 +34,9 @@ def sharing_cores(shares_cores: bool) -> Iterator[None]:
 def call(
     program: Program, inputs: Sequence[Array], results: Sequence[Value], threads: int
 ) -> Sequence[Array]:
-    operands = [*program.take_constants(), *varying_like(list(inputs), inputs)]
+    # As bytes, since JAX would narrow 64-bit values, and the code would read past their end.
+    constants = [x.view(np.uint8) for x in program.take_constants()]
+    operands = [*constants, *varying_like(list(inputs), inputs)]
     shapes = tuple((x.shape, x.dtype) for x in results)
     return _generated(
         *operands,
