@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from tfl2jax.kernels import PORTABLE, CpuKernels, Factor, Window
+from tfl2jax.kernels import PORTABLE, TUNED_CPU, Factor, Window
 
-cpus = st.sampled_from([CpuKernels(lanes=8), CpuKernels(lanes=16)])
 seeds = st.integers(0, 2**16).map(np.random.default_rng)
 
 
@@ -37,7 +36,7 @@ def picture_and_window(random):
     return (random.choice([1, 2]).item(), *picture), window
 
 
-def assert_same_sums(cpu, method, x, w, window):
+def assert_same_sums(method, x, w, window):
     def sums(kernels):
         def compute(values):
             return getattr(kernels, method)(x._replace(values=values), w, None, window, lambda s: s)
@@ -45,12 +44,12 @@ def assert_same_sums(cpu, method, x, w, window):
         return jax.jit(compute)(x.values)
 
     with jax.numpy_rank_promotion("allow"):
-        assert_equal(sums(cpu), sums(PORTABLE))
+        assert_equal(sums(TUNED_CPU), sums(PORTABLE))
 
 
 @settings(max_examples=120)
-@given(cpus, seeds, st.sampled_from(["int8", "uint8", "float32"]))
-def test_convolutions(cpu, random, dtype):
+@given(seeds, st.sampled_from(["int8", "uint8", "float32"]))
+def test_convolutions(random, dtype):
     picture, window = picture_and_window(random)
     groups, depth, outputs = (
         random.choice(options).item() for options in ([1, 1, 2], [3, 16, 17, 32], [4, 12, 16, 32])
@@ -58,23 +57,22 @@ def test_convolutions(cpu, random, dtype):
     x = factor(random, dtype, (*picture, groups * depth))
     by_output = (groups * outputs,) * int(random.integers(2))
     w = factor(random, dtype, (groups * outputs, *window.size, depth), by_output)
-    assert_same_sums(cpu, "convolve", x, w, window)
+    assert_same_sums("convolve", x, w, window)
 
 
-@given(cpus, seeds, st.sampled_from(["int8", "uint8", "float32"]), st.sampled_from([4, 8, 12, 24]))
-def test_depthwise_convolutions(cpu, random, dtype, depth):
+@given(seeds, st.sampled_from(["int8", "uint8", "float32"]), st.sampled_from([1, 8]))
+def test_depthwise_convolutions(random, dtype, depth):
     picture, window = picture_and_window(random)
     x = factor(random, dtype, (*picture, depth))
     w = factor(random, dtype, (1, *window.size, depth), (depth,) * int(random.integers(2)))
-    assert_same_sums(cpu, "depthwise", x, w, window)
+    assert_same_sums("depthwise", x, w, window)
 
 
 @given(
-    cpus,
     st.lists(st.sampled_from([1, 3, 37, 48, 70]), min_size=3, max_size=3),
     st.sets(st.integers(0, 2)),
 )
-def test_long_sums(cpu, shape, axes):
+def test_long_sums(shape, axes):
     x, axes = factor(np.random.default_rng(0), "int8", shape).values, tuple(sorted(axes))
-    sums = jax.jit(lambda x: cpu.reduce(x, axes, lax.add, np.int32(0)))(x)
+    sums = jax.jit(lambda x: TUNED_CPU.reduce(x, axes, lax.add, np.int32(0)))(x)
     assert_equal(sums, np.asarray(x.sum(axes, np.int32)))

@@ -1,4 +1,4 @@
-"""Strategies that steer round XLA:CPU's slow paths. docs/architecture.md lists them."""
+"""Strategies that steer round XLA:CPU's slow paths, for gradients and exported programs."""
 
 import functools
 import math
@@ -14,7 +14,6 @@ from jax import lax
 from tfl2jax.arrays import Array, is_traced, namespace
 from tfl2jax.kernels import portable, windows
 from tfl2jax.kernels.portable import (
-    MOST_TAPS,
     SHORT_SUM,
     Combine,
     Factor,
@@ -22,8 +21,6 @@ from tfl2jax.kernels.portable import (
     Kernels,
     add_bias,
     fold_zero_point,
-    per_channel,
-    total,
     unchanged,
 )
 from tfl2jax.kernels.windows import Window
@@ -49,11 +46,8 @@ _WIDE_WINDOW = 8
 _FEW_GROUPS = 8
 """Up to so many are computed one by one, as ordinary convolutions."""
 
-_SHORT_ROW = 32
-"""XLA's convolution takes as long to start such a row as to compute it."""
-
-_TINY_PRODUCT = 2**17
-"""Up to so many terms, plain int32 code is done before XLA's int8 library has started."""
+_LANES = 16
+"""How many 32-bit values the widest vector registers hold."""
 
 
 class Strategy(NamedTuple):
@@ -64,22 +58,11 @@ class Strategy(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuKernels(Kernels):
-    lanes: int = 8
-    """How many 32-bit values a vector register holds."""
-    joins_rows: bool = True
-    """Whether a padded picture can be viewed as one line without slowing its padding."""
-
     def materialize(self, x: Array) -> Array:
         """A computation that is fused into a pad, a slice or a loop's output loses its vectors."""
         return lax.optimization_barrier(x) if is_traced(x) else x
 
     def dot(self, x: Array, w: Array) -> Array:
-        rows = math.prod(x.shape[:-1])
-        is_tiny = (
-            self.sees_all_axes and rows == 1 and isinstance(w.size, int) and w.size <= _TINY_PRODUCT
-        )
-        if x.dtype == np.int8 and is_tiny:
-            return super().dot(x.astype(np.int32), w.astype(np.int32))
         if not is_traced(w) and w.nbytes >= _LARGE_MATRIX_BYTES:
             return self._contract(lax.dot_general, x, w.T, (((x.ndim - 1,), (1,)), ((), ())))
         return super().dot(x, w)
@@ -110,7 +93,7 @@ class CpuKernels(Kernels):
         is_run = len(axes) == stop - first and isinstance(count * depth, int)
         if not (is_run and identity.dtype.kind in "iu" and count > SHORT_SUM):
             return super().reduce(x, axes, combine, identity)
-        most = max(min(SHORT_SUM, count * depth // self.lanes), 1)
+        most = max(min(SHORT_SUM, count * depth // _LANES), 1)
         parts = max(n for n in range(1, most + 1) if count % n == 0)
         if parts == 1:
             return super().reduce(x, axes, combine, identity)
@@ -121,45 +104,13 @@ class CpuKernels(Kernels):
             rest.reshape(*before, count // parts, *after), [first], combine, identity
         )
 
-    def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
-        """Twice as many int16 products fit a vector, and two of them still fit int16."""
-        if w.is_float or w.is_offset or is_traced(w.values) or w.values.min() == -128:
-            return super()._weighted_sum(taps, w)
-        if not taps[0].dtype == w.values.dtype == np.int8:
-            return super()._weighted_sum(taps, w)
-        products = list(map(portable.weighted, taps, w.values.astype(np.int16)))
-        pairs = (total(products[at : at + 2]) for at in range(0, len(products), 2))
-        return total(pair.astype(np.int32) for pair in pairs)
-
     def depthwise(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
     ) -> Array:
-        depth = x.values.shape[-1]
-        if depth == 1:
+        if x.values.shape[-1] == 1:
             ordinary = Factor(w.values.swapaxes(0, -1), w.zero_point)
             return self.convolve(x, ordinary, bias, window, finish)
-        fold = self.lanes // math.gcd(depth, self.lanes)
-        is_dense = window.strides[-1] == 1 and w.values.shape[-1] == depth
-        may_fold = is_dense and _is_plain_image(x.values) and math.prod(window.size) <= MOST_TAPS
-        if not (may_fold and 1 < fold <= min(4, x.values.shape[2] // 4)):
-            return super().depthwise(x, w, bias, window, finish)
-        sums = add_bias(self._depthwise_by_runs(x, w, window, fold), fold_zero_point(x, w, bias))
-        return self._unfolded(finish(sums), fold, window.positions(x.values)[1])
-
-    def _depthwise_by_runs(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
-        """Neighbouring pixels go together, so that their channels fill whole vectors."""
-        (height, width), (rows, (left, right)) = window.positions(x.values), window.pads(x.values)
-        depth, spare = x.values.shape[-1], -width % fold
-        padded = self.padded(x, (rows, (left, right + spare)))
-        folded = padded.shape[0], height, (width + spare) // fold, fold * depth
-        lines = padded.reshape(*padded.shape[:2], padded.shape[2] * depth)
-        taps = [
-            line[..., start * depth : (start + width + spare) * depth].reshape(folded)
-            for line in window.along(lines, 0, height)
-            for start in range(0, window.spans[1], window.dilations[1])
-        ]
-        repeated = namespace(w.values).tile(w.values.reshape(-1, depth), (1, fold))
-        return self._weighted_sum(taps, Factor(repeated, per_channel(w.zero_point, repeated)))
+        return super().depthwise(x, w, bias, window, finish)
 
     def _unfolded(self, x: Array, fold: int, width: int) -> Array:
         if fold == 1:
@@ -190,8 +141,7 @@ class CpuKernels(Kernels):
             sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
             return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
 
-        adds_zeros = fold > 1 or (compute == self._by_lines and window.strides[1] > 1)
-        if not (x.is_float and adds_zeros):
+        if fold == 1 or not x.is_float:
             return folded()
         # A weight of zero would carry a NaN or an infinity to pixels whose window lacks it.
         is_finite = jnp.isfinite(lax.stop_gradient(x.values).sum())
@@ -207,26 +157,19 @@ class CpuKernels(Kernels):
             return Strategy(1, self._by_patches)
         if window.size == (1, 1):
             # Folding multiplies by zeros, which only pays where products are very cheap.
-            is_small = depth <= 24 and outputs <= self.lanes and width % 2 == 0 and not is_float
+            is_small = depth <= 24 and outputs <= _LANES and width % 2 == 0 and not is_float
             return Strategy(2 if is_small else 1, self._by_patches)
         by_patches = depth < _DEEP_ENOUGH and not (
             is_float and (outputs >= 64 or window.size[1] > _WIDE_WINDOW)
         )
         if by_patches:
-            wanted, most = (2 if is_float else 3) * self.lanes, 4
+            wanted, most = (2 if is_float else 3) * _LANES, 4
         else:
-            wanted, most = 2 * self.lanes if is_float else _FEWEST_INT8_OUTPUTS, 8
+            wanted, most = 2 * _LANES if is_float else _FEWEST_INT8_OUTPUTS, 8
         fold = 1
         while fold * outputs < wanted and fold < min(most, width):
             fold *= 2
-        if by_patches:
-            return Strategy(fold, self._by_patches)
-        has_short_rows = width // fold <= _SHORT_ROW and fold * outputs <= _FEWEST_INT8_OUTPUTS
-        is_dense = window.strides[0] == window.dilations[0] == 1 and window.size[1] <= 3
-        return Strategy(
-            fold,
-            self._by_lines if self.joins_rows and has_short_rows and is_dense else self._by_sliding,
-        )
+        return Strategy(fold, self._by_patches if by_patches else self._by_sliding)
 
     def _by_groups(self, x: Factor, w: Factor, window: Window, groups: int) -> Array:
         zero_points = np.broadcast_to(w.zero_point, len(w.values))
@@ -261,23 +204,6 @@ class CpuKernels(Kernels):
         runs = Factor(w.values.reshape(-1, span * depth, outputs), w.zero_point)
         filters = _extended(runs, 0, run - span * depth).reshape(-1, outputs)
         return self._product(jnp.concatenate(pieces, axis=-1), Factor(filters, w.zero_point))
-
-    def _by_lines(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
-        """Slides along the picture as one long line, with outputs for each column of the filter."""
-        (height, width), (rows, span, depth, _) = window.positions(x.values), w.values.shape
-        padded = self._in_blocks(x, window, fold, span * depth)
-        (batch, lines, blocks, block), steps = padded.shape, -(-width // fold)
-        line, columns = padded.reshape(batch, 1, lines * blocks, block), blocks - steps + 1
-
-        def multiply(filters: Array) -> Array:
-            filters = filters.reshape(rows, columns, block, -1).swapaxes(1, 2)
-            along = Window((1, rows), (1, 1), (1, blocks))
-            sums = self.slide(line, filters.reshape(1, rows, block, -1), along, ((0, 0), (0, 0)))
-            parts = jnp.split(sums.reshape(batch, height, blocks, sums.shape[-1]), columns, axis=-1)
-            return total(part[:, :, at : at + steps] for at, part in enumerate(parts))
-
-        whole_blocks = _extended(w, 0, columns * block // depth - span)
-        return portable.with_column_of_ones(multiply, Factor(whole_blocks, w.zero_point))
 
     def _by_sliding(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
         (_, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)

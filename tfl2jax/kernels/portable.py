@@ -107,8 +107,6 @@ class Kernels:
     fast_math: bool = False
     """Lets the platform choose the precision of float products, which on a GPU is TF32."""
     in_float16: bool = False
-    sees_all_axes: bool = False
-    """Whether no `vmap` will add one, so that what looks small is small."""
 
     def dot(self, x: Array, w: Array) -> Array:
         """`[..., K]` times `[K, N]`."""
@@ -173,10 +171,8 @@ class Kernels:
             patches = window.patches(padded, positions).astype(rows.dtype)
             products = patches.reshape(*patches.shape[:-1], cells, outputs) * rows
             return finish(add_bias(products.sum(axis=-2, dtype=rows.dtype), bias))
-        return finish(add_bias(self._weighted_sum(list(window.taps(padded, positions)), w), bias))
-
-    def _weighted_sum(self, taps: Sequence[Array], w: Factor) -> Array:
-        return total(map(weighted, taps, w.widened()))
+        sums = total(map(weighted, window.taps(padded, positions), w.widened()))
+        return finish(add_bias(sums, bias))
 
     def convolve_transposed(
         self,
