@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from building import Net, file_of, quantized_net
 from checking import CORPUS, assert_agree, assert_equal, needs_shared
-from generators import GENERATORS, Draw, is_exact, seeds
+from generators import GENERATORS, Draw, is_exact, is_modelled, seeds
 
 import tfl2jax
-from tfl2jax.profiles import PROFILES
 from tfl2jax.testing import OracleError, samples
 from tfl2jax.testing.parity import as_tuple
 
@@ -24,16 +23,10 @@ def runtime(request):
     return request.param
 
 
-def is_modelled(runtime, op, kind, name):
-    variants = PROFILES[runtime].variants.get(op, ())
-    is_broken = (runtime, op, kind) == ("xnnpack", "BATCH_MATMUL", "hybrid")  # It gives zeros.
-    return any(kind in variant.schemes for variant in variants) and not is_broken
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("runtime", "key"),
-    [(runtime, key) for runtime in RUNTIMES for key in GENERATORS if is_modelled(runtime, *key)],
+    [(runtime, key) for runtime in RUNTIMES for key in GENERATORS if is_modelled(runtime, key)],
     indirect=["runtime"],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from checking import assert_agree
-from generators import GENERATORS, Draw, is_exact, seeds
+from generators import GENERATORS, ORACLES, Draw, is_exact, seeds
 
 import tfl2jax
 from tfl2jax.errors import ValueNeededError
@@ -17,8 +17,6 @@ from tfl2jax.ops import RULES
 from tfl2jax.ops.random import GENERATING_OPS
 from tfl2jax.testing.parity import as_tuple
 
-RUNTIMES = {"LOCAL_RESPONSE_NORMALIZATION": "optimized"}
-"""The reference kernel's window is one short, against NNAPI's published values."""
 MORE_EXAMPLES = ("convolution", "depthwise", "fully_connected", "integer_lstm")
 
 
@@ -91,7 +89,7 @@ def test_op_equals_the_oracle(key, oracle):
         case = GENERATORS[key](Draw(seed, op, kind))
         file = case.file(op)
         expected = oracle.run(
-            file, case.calls, runtime=RUNTIMES.get(op, "reference"), keep_state=True
+            file, case.calls, runtime=ORACLES.get(op, "reference"), keep_state=True
         )
         for ours, theirs in zip(run_case(case, tfl2jax.load(file), seed), expected, strict=True):
             assert_agree(ours, theirs, exact=is_exact(key))

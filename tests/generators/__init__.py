@@ -10,6 +10,6 @@ from generators import (  # noqa: F401
     shapes,
     subgraphs,
 )
-from generators.drawing import GENERATORS, Draw, is_exact, seeds
+from generators.drawing import GENERATORS, ORACLES, Draw, is_exact, is_modelled, seeds
 
-__all__ = ["GENERATORS", "Draw", "is_exact", "seeds"]
+__all__ = ["GENERATORS", "ORACLES", "Draw", "is_exact", "is_modelled", "seeds"]

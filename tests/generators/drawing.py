@@ -12,9 +12,13 @@ from flatbuffers import flexbuffers
 from hypothesis import settings
 
 from tfl2jax import ir
+from tfl2jax.profiles import PROFILES
 
 GENERATORS = {}
 """By op, kind and the generator's name."""
+
+ORACLES = {"LOCAL_RESPONSE_NORMALIZATION": "optimized"}
+"""The reference kernel's window is one short, against NNAPI's published values."""
 
 Q8 = "qint8 quint8"
 Q = f"{Q8} qint16"
@@ -41,6 +45,13 @@ def seeds(key, weight=1):
 def is_exact(key):
     op, kind, _ = key
     return kind.startswith("q") and not op.startswith("CUSTOM")
+
+
+def is_modelled(runtime, key):
+    op, kind, _ = key
+    variants = PROFILES[runtime].variants.get(op, ())
+    is_broken = (runtime, op, kind) == ("xnnpack", "BATCH_MATMUL", "hybrid")  # It gives zeros.
+    return any(kind in variant.schemes for variant in variants) and not is_broken
 
 
 @dataclass
