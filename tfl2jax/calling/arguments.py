@@ -67,7 +67,7 @@ def convert(plan: Plan, place: int, value: Any, *, check_range: bool = True) -> 
     spec, is_real_edge = plan.inputs[place], plan.is_real_edge[place]
     array = as_type(spec, value, is_real_edge=is_real_edge)
     if is_real_edge and check_range and not is_traced(array):
-        _check_range(np.asarray(array), spec)
+        _check_range(array, spec)
     return array
 
 
@@ -112,7 +112,8 @@ def _cast(array: Array, spec: TensorSpec, *, is_literal: bool, is_real_edge: boo
         ):
             return array.astype(jax.dtypes.canonicalize_dtype(wanted))
     elif same_values or widens_literal or (wanted.kind == "c" and given.kind in "fc"):
-        return np.asarray(array).astype(wanted)
+        stays = isinstance(array, jax.Array) and jax.dtypes.canonicalize_dtype(wanted) == wanted
+        return (array if stays else np.asarray(array)).astype(wanted)
     elif both_are(jnp.integer) and (spec.quantization is None or given.itemsize > wanted.itemsize):
         host, (lowest, highest) = np.asarray(array), code_range(wanted)
         if {given.name, wanted.name} != {"int8", "uint8"}:
@@ -153,12 +154,18 @@ def _advice(given: np.dtype[Any], spec: TensorSpec, is_real_edge: bool) -> str:
     return f"If you mean these values, convert them with .astype('{spec.dtype}')."
 
 
-def _check_range(values: np.ndarray[Any, Any], spec: TensorSpec) -> None:
+def _picked(values: jax.Array, picks: Any) -> Any:
+    """Only these leave the device."""
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+        return np.asarray(values[np.unravel_index(picks, values.shape or (1,))[: values.ndim]])
+
+
+def _check_range(values: Array, spec: TensorSpec) -> None:
     assert spec.real_range and spec.quantization
     (low, high), step = spec.real_range, np.max(spec.quantization.scale)
     # Evenly spaced picks would see one channel only; a prime stride meets them all.
     picks = np.arange(min(values.size, _RANGE_CHECK_VALUES)) * (2**31 - 1) % max(values.size, 1)
-    sample = values.flat[picks]
+    sample = values.flat[picks] if isinstance(values, np.ndarray) else _picked(values, picks)
     if 2 * np.count_nonzero((sample < low - step) | (sample > high + step)) > sample.size:
         raise InputError(
             f"Most values for the input {spec} lie outside its range: they go from "

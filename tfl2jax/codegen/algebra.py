@@ -276,10 +276,13 @@ def cast(x: Expr, dtype: np.dtype[Any]) -> Expr:
         return x if x.dtype == BOOL else apply("ne", x, 0)
     if x.dtype.kind == "f" and dtype.kind != "f":
         return _saturated(x, dtype)
-    if dtype == FLOAT32 and x.op == "div":
-        a, b = map(_as_float32, x.operands)
-        if a and b:
-            return div(a, b)  # Rounding twice cannot change a quotient.
+    if dtype == FLOAT32 and x.dtype == FLOAT64:
+        if exact := _as_float32(x):
+            return exact
+        if x.op in ("div", "sqrt"):  # Rounding these twice cannot change them.
+            narrow = [found for found in map(_as_float32, x.operands) if found]
+            if len(narrow) == len(x.operands):
+                return div(*narrow) if x.op == "div" else apply("sqrt", *narrow)
     return wrapped(convert(x, lane_type(dtype)), dtype)
 
 

@@ -21,7 +21,7 @@ _HALF_OCTAVE = 0.35
 def _expm1_over_x() -> Sequence[float]:
     """Coefficients that are nearly the best, up to half an octave from zero."""
     fit = Chebyshev.interpolate(lambda x: np.expm1(x) / x, 5, [-_HALF_OCTAVE, _HALF_OCTAVE])
-    return fit.convert(kind=Polynomial).coef.tolist()
+    return list(map(float, fit.convert(kind=Polynomial).coef))
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

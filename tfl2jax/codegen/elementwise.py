@@ -9,7 +9,7 @@ import numpy as np
 from tfl2jax.codegen import algebra, elementary
 from tfl2jax.codegen.algebra import apply, where
 from tfl2jax.codegen.equations import Equation
-from tfl2jax.codegen.expressions import BOOL, FLOAT32, INT32, Expr
+from tfl2jax.codegen.expressions import BOOL, FLOAT32, FLOAT64, INT32, Expr
 
 
 def _divide(a: Expr, b: Expr) -> Expr:
@@ -38,6 +38,10 @@ def _cast(x: Expr, *, new_dtype: np.dtype[Any]) -> Expr:
     return algebra.cast(x, new_dtype)
 
 
+def _as_precise_as_float32(x: Expr) -> Expr:
+    return algebra.cast(algebra.cast(x, FLOAT32), FLOAT64)
+
+
 _AS_THEY_ARE = "add sub mul mulhi min max and or xor abs sqrt floor ceil clz"
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{op: functools.partial(apply, op) for op in (*_AS_THEY_ARE.split(), *algebra.COMPARISONS)},
@@ -48,6 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "integer_pow": _power,
     "neg": lambda x: algebra.mul(x, -1),
     "not": lambda x: apply("xor", x, True if x.dtype == BOOL else -1),
+    "reduce_precision": _as_precise_as_float32,
     "rem": _remainder,
     "round": _round,
     "rsqrt": lambda x: algebra.div(1, apply("sqrt", x)),
@@ -77,6 +82,8 @@ def is_covered(equation: Equation) -> bool:
         return dtype.kind == "i"
     if name == "integer_pow":
         return equation.params["y"] in _UNROLLED_POWERS
+    if name == "reduce_precision":  # Rules only use this before a cast to float32.
+        return dtype == FLOAT64 and equation.params["mantissa_bits"] == 23
     if name == "div":
         return dtype.kind == "f" or dtype == INT32
     return True

@@ -12,7 +12,7 @@ from tfl2jax.codegen import algebra, expressions
 from tfl2jax.codegen.expressions import BOOL, Expr, bounds_of
 from tfl2jax.codegen.views import Access, Buffer, Shape, View, reshaping
 
-INT8, UINT8, INT16 = map(np.dtype, (np.int8, np.uint8, np.int16))
+INT8, UINT8, INT16 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int16)
 BYTE_BIAS = 128
 """Kernels compute int8 values plus this, and scratch memory holds them so: dot products want it."""
 
@@ -162,7 +162,7 @@ class Schedule:
             self.copy(x)  # The loop takes its count from what it loads.
         destination = scratch(shape, x.expr.dtype)
         self.steps.append(Step(x.expr, destination, reduction))
-        bounds = x.expr.bounds
+        bounds: expressions.Bounds | None = x.expr.bounds
         if reduction.op == "add":
             count = math.prod(x.shape[len(shape) :])
             bounds = algebra.mul(x.expr, count).bounds if x.dtype.kind != "f" else None

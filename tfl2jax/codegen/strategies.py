@@ -46,7 +46,7 @@ def _leading(x: Array, axis: int | None) -> Array:
 
 
 def _batch_slide(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> Any:
-    return _slide(_leading(*operands, *axes), **params), [0]
+    return _slide(_leading(operands[0], axes[0]), **params), [0]
 
 
 def _batch_contract(operands: Sequence[Array], batch_axes: Sequence[Any], **params: Any) -> Any:
@@ -59,7 +59,7 @@ def _totals_of(x: Any) -> list[Any]:
 
 
 def _batch_sum(operands: Sequence[Array], axes: Sequence[Any]) -> Any:
-    return _sum_in_order(_leading(*operands, *axes)), [0]
+    return _sum_in_order(_leading(operands[0], axes[0])), [0]
 
 
 _sum_in_order = extension.primitive("sum_in_order", _totals_of, _batch_sum)

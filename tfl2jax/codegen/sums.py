@@ -17,7 +17,8 @@ def total(columns: Sequence[Sequence[Expr]], *, has_byte_dot: bool) -> Expr:
     """Terms go together by column of a window, since neighbouring windows share whole columns."""
     terms = [term for row in zip(*columns, strict=True) for term in row]
     if not all(map(_is_short_product, terms)):
-        return functools.reduce(algebra.add, terms)
+        total: Expr = functools.reduce(algebra.add, terms)
+        return total
     sums = scalar(0, INT32)
     step = WORD_BYTES if has_byte_dot and _are_byte_products(terms) else 1
     for start in range(0, len(columns[0]), step):

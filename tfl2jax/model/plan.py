@@ -85,6 +85,7 @@ class Plan:
             if not (graph.outputs or self.is_streaming):
                 raise FormatError("it has no outputs. Export it again, or name some in outputs=.")
         self.needs_64_bits = any(map(widths.needs_64_bits, [graph, *used]))
+        self.indices = widths.indices(self.graph)
         static, inputs = (
             statics.static_tensors(self.graph),
             [self.graph.tensors[i] for i in self.graph.inputs],

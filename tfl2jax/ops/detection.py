@@ -34,7 +34,8 @@ def _overlaps(corners: Sequence[Array], chosen: Array, others: Any = ...) -> Arr
     width = jnp.minimum(right, its_right) - jnp.maximum(left, its_left)
     shared = unfused(height.clip(0) * width.clip(0))
     is_flat = (areas <= 0) | (its_area <= 0)
-    return jnp.where(is_flat, 0, shared / jnp.where(is_flat, 1, areas + its_area - shared))
+    union = jnp.where(is_flat, 1, areas + its_area - shared)
+    return jnp.where(is_flat, 0, floats.quotient(shared, union))
 
 
 class Choices(NamedTuple):

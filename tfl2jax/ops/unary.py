@@ -6,7 +6,7 @@ from tfl2jax.arrays import Array, Namespace
 from tfl2jax.ops.facts import ELEMENTWISE, TABULATED
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
-from tfl2jax.quant.floats import quotient
+from tfl2jax.quant.floats import quotient, root
 
 
 def apply(*operands: Array, name_in_numpy: str, xp: Namespace) -> Array:
@@ -23,7 +23,6 @@ for _op, _name, _kinds in (
     ("LOGICAL_NOT", "logical_not", "bool"),
     ("NEG", "negative", "float signed"),
     ("SIN", "sin", "float"),
-    ("SQRT", "sqrt", "float"),
     ("SQUARE", "square", "float signed"),
     ("TANH", "tanh", "float"),
 ):
@@ -34,10 +33,15 @@ for _op, _name in (("REAL", "real"), ("IMAG", "imag"), ("COMPLEX_ABS", "abs")):
     op(_op, "complex128 -> float64", name_in_numpy=_name, facts=ELEMENTWISE)(apply)
 
 
+@op("SQRT", "T -> T", T="float", facts=ELEMENTWISE)
+def square_root(x: Array) -> Array:
+    return root(x)
+
+
 @op("RSQRT", "T -> T", T="float", facts=ELEMENTWISE)
-def inverse_root(x: Array, *, xp: Namespace) -> Array:
+def inverse_root(x: Array) -> Array:
     """XLA's own is an approximation, whose last bit is often off."""
-    return quotient(x.dtype.type(1), xp.sqrt(x))
+    return quotient(x.dtype.type(1), root(x))
 
 
 @op("ROUND", "T -> T", T="float", facts=ELEMENTWISE)

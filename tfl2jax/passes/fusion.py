@@ -52,8 +52,8 @@ def tasks(graph: Graph, profile: Profile) -> list[Task]:
         rule = profile.rule_for(graph, node)
         assert rule, "the support pass has seen this node"
         if node in sources:
-            table = functools.partial(_tabulate, graph, Task(node, rule), sources[node], tabulated)
-            tabulated[node.outputs[0]] = table = functools.cache(table)
+            fill = functools.partial(_tabulate, graph, Task(node, rule), sources[node], tabulated)
+            tabulated[node.outputs[0]] = table = functools.cache(fill)
             look_up = replace(node, inputs=(sources[node],), options={"table": table})
             found.append(Task(look_up, replace(_LOOK_UP, op=rule.op)))
         else:

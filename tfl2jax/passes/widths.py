@@ -17,6 +17,11 @@ def needs_64_bits(graph: Graph) -> bool:
     return any(graph.tensors[index].type in _WIDE_TYPES for index in values)
 
 
+def indices(graph: Graph) -> set[int]:
+    """The tensors that hold places or sizes, which always fit 32 bits."""
+    return {node.outputs[-1] for node in graph.nodes if node.op in _INDEXING}
+
+
 def fits_32_bits(graph: Graph) -> set[int]:
     """The tensors that hold only 32-bit values, provided that the inputs do."""
     fitting = set(graph.inputs)

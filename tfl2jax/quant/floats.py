@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from tfl2jax.arrays import Array, is_traced, namespace
 
@@ -32,11 +33,18 @@ def finite_extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return dtype.type(info.min), dtype.type(info.max)
 
 
+def _narrowed(wide: Array, dtype: np.dtype[Any]) -> Array:
+    """Before a bare cast, LLVM would do the last step in float32, which a GPU approximates."""
+    if namespace(wide) is not np:
+        wide = lax.reduce_precision(wide, exponent_bits=11, mantissa_bits=23)
+    return wide.astype(dtype)
+
+
 def quotient(a: Array, b: Array) -> Array:
     """A correctly rounded `a / b`, for floats of one type.
 
     XLA multiplies by the reciprocal of a constant or broadcast divisor, which rounds twice: it
-    makes 41 / 41 less than 1.
+    makes 41 / 41 less than 1. On a GPU it approximates every float32 division.
     """
     return (_traced_quotient if is_traced(a, b) else _quotient)(a, b)
 
@@ -47,7 +55,7 @@ def _quotient(a: Array, b: Array) -> Array:
             # Where the sum is NaN so is the quotient, but now the divisor depends on both.
             return a / namespace(a, b).where((total := a + b) == total, b, total)
         # In float64 the error is too small to move the result across a rounding boundary.
-        return (a.astype(np.float64) / b.astype(np.float64)).astype(a.dtype)
+        return _narrowed(a.astype(np.float64) / b.astype(np.float64), a.dtype)
 
 
 _traced_quotient = jax.custom_jvp(_quotient)
@@ -60,3 +68,18 @@ def _quotient_tangent(operands: tuple[Array, Array], tangents: tuple[Array, Arra
     with jax.numpy_rank_promotion("allow"):
         result = _traced_quotient(a, b)
         return result, (da - result * db) / b
+
+
+def root(x: Array) -> Array:
+    """A correctly rounded square root, where XLA:GPU approximates."""
+    return (_traced_root if is_traced(x) else _root)(x)
+
+
+def _root(x: Array) -> Array:
+    with jax.enable_x64(True):
+        wide = namespace(x).sqrt(x.astype(np.float64))
+        return wide if x.dtype == np.float64 else _narrowed(wide, x.dtype)
+
+
+_traced_root = jax.custom_jvp(_root)
+_traced_root.defjvps(lambda tangent, result, _: tangent / (2 * result))

@@ -28,7 +28,7 @@ class Promise(NamedTuple):
 
     @property
     def largest(self) -> int:
-        return self.limit + int(np.abs(self.centre, dtype=float).max(initial=0))
+        return self.limit + int(abs(np.asarray(self.centre, float)).max(initial=0))
 
 
 NO_PROMISE = Promise()

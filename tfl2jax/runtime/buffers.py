@@ -59,8 +59,11 @@ def narrowed(plan: Plan, results: Sequence[Array]) -> list[Array]:
         dtype = jax.dtypes.canonicalize_dtype(result.dtype)
         if dtype == result.dtype:
             return result
+        if dtype.kind in "fc" or plan.graph.outputs[place] in plan.indices:
+            with jax.enable_x64(True):
+                return result.astype(dtype)
         host = np.asarray(result)
-        if dtype.kind in "iu" and (host.astype(dtype) != host).any():
+        if (host.astype(dtype) != host).any():
             raise InputError(
                 f"The output {plan.outputs[place]} has values that do not fit {dtype}. Turn on "
                 "JAX's 64-bit mode, with jax.config.update('jax_enable_x64', True), to receive "

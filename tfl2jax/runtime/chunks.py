@@ -16,7 +16,6 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.calling import batching, datasets
 from tfl2jax.calling.datasets import Batch, count_of, sliced
-from tfl2jax.errors import InputError
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
@@ -149,11 +148,7 @@ def _run(direct: Direct, chunk: _Chunk, state: State | None, device: Any) -> Eva
     ]
     if chunk.loop:
         evaluation = chunk.loop(device, count_of(chunk.calls), state, inputs)
-        if evaluation.fault is not None and evaluation.fault.any():
-            index = np.flatnonzero(evaluation.fault)[0]
-            message = chunk.loop.faults[evaluation.fault[index] - 1]
-            noun = "sample" if state is None else "step"
-            raise InputError(f"For {noun} {chunk.first + index}, {message}")
+        chunk.loop.report(evaluation.fault, chunk.first)
         return evaluation
     results, after, _ = direct.call(state, jax.tree.map(lambda x: x[0], inputs))
     return Evaluation([np.asarray(x)[None] for x in results], after, None)

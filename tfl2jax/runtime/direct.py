@@ -69,7 +69,7 @@ class Direct:
             return ()
         edges = sample, trace.results.results
         if state is None:
-            sizes = sizing.for_samples(trace.jaxpr, edges, trace.backend.platform)
+            sizes = sizing.for_samples(trace.jaxpr, edges, self.device)
         else:
             sizes = sizing.for_steps(edges) if abstract(trace.results.state) == state else []
         return [Loop(trace, each) for each in sizes]

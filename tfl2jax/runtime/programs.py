@@ -5,8 +5,8 @@ constants, which are put on the device once, and are arguments of every program.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax import lax
 
 from tfl2jax import codegen
 from tfl2jax.arrays import Array
+from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph
 from tfl2jax.model.memo import Memo
 from tfl2jax.model.plan import Evaluation, Plan
@@ -44,11 +45,10 @@ class Trace:
         self.faults: list[str] = []
         """The message for each number that an evaluation's `fault` can take."""
         self._compiler, self._needs_64_bits = Compiler.of(plan.blueprint), plan.needs_64_bits
-        kernels = backend.kernels_on(backend.platform)
         evaluate = functools.partial(
             plan.evaluate,
             leaves,
-            replace(kernels, sees_all_axes=state is not None),
+            backend.kernels_on(backend.platform),
             graph=graph,
             faults=self.faults,
             new_region=backend.regions(),
@@ -64,7 +64,12 @@ class Trace:
         return evaluation
 
     def compile(
-        self, function: Program, arguments: Sequence[Any], device: Any, *, shares_cores: bool
+        self,
+        function: Program,
+        arguments: Sequence[Any],
+        device: Any,
+        *,
+        shares_cores: bool = False,
     ) -> Program:
         """Compiles a function whose first parameter takes the constants, and supplies those."""
         constants = self.constants
@@ -88,7 +93,7 @@ class Trace:
     def single(self) -> Program:
         """The program of one call, from the state and the inputs."""
         arguments = self.state, self.inputs
-        return self.compile(self.replay, arguments, self.backend.device, shares_cores=False)
+        return self.compile(self.replay, arguments, self.backend.device)
 
 
 class Loop:
@@ -99,15 +104,40 @@ class Loop:
     """
 
     def __init__(self, trace: Trace, sizes: Sizes):
-        self._trace, self.faults, self._programs = trace, trace.faults, Memo()
+        self.trace, self._programs = trace, Memo()
         self.tile, self.capacity, self.only_when_full = sizes
         self._rows = self.capacity // self.tile
         self._outputs = trace.results._replace(state=None)
         self.results: Sequence[Any] = trace.results.results
         """The shapes and types of one call's."""
+        self._half: Loop | None = None
+        """Takes over once the device has run out of memory."""
 
     def __call__(self, device: Any, count: int, state: State | None, inputs: Any) -> Evaluation:
         """The inputs, the results and the faults are NumPy arrays that hold `count` calls."""
+        if self._half is None:
+            try:
+                return self._run(device, count, state, inputs)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or self.tile == 1:
+                    raise
+                self._half = Loop(self.trace, Sizes(self.tile // 2, self.tile // 2))
+        size, parts = self._half.capacity, []
+        for start in range(0, count, size):
+            part = jax.tree.map(operator.itemgetter(slice(start, start + size)), inputs)
+            parts.append(self._half(device, min(size, count - start), state, part))
+        joined: Evaluation = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+        return joined
+
+    def report(self, faults: Array | None, first: int) -> None:
+        """Raises for the earliest of some calls that failed a check. `first` numbers them."""
+        numbers = np.zeros(0, int) if faults is None else jax.device_get(faults)
+        for index in np.flatnonzero(numbers)[:1]:
+            noun = "sample" if self.trace.state is None else "step"
+            message = self.trace.faults[numbers[index] - 1]
+            raise InputError(f"For {noun} {first + index}, {message}")
+
+    def _run(self, device: Any, count: int, state: State | None, inputs: Any) -> Evaluation:
         tiles = -(-count // self.tile)
         padded = buffers.staged(inputs, tiles * self.tile, self.capacity)
         rows = jax.tree.map(lambda x: x.reshape(self._rows, x.size // self._rows), padded)
@@ -127,9 +157,9 @@ class Loop:
 
     def program(self, device: Any) -> Callable[..., Any]:
         def compile() -> Program:
-            state, inputs = self._trace.state, jax.tree.map(self._matrix_for, self._trace.inputs)
+            state, inputs = self.trace.state, jax.tree.map(self._matrix_for, self.trace.inputs)
             arguments = np.int32(0), state, inputs
-            return self._trace.compile(self._loop, arguments, device, shares_cores=state is None)
+            return self.trace.compile(self._loop, arguments, device, shares_cores=state is None)
 
         return self._programs.get(device, None, compile)
 
@@ -154,12 +184,12 @@ class Loop:
         return lax.fori_loop(np.int32(0), tiles, turn, (state, blank))
 
     def _tile(self, constants: Sequence[Array], state: Any, rows: Any) -> tuple[Any, Evaluation]:
-        call = functools.partial(self._trace.replay, constants, state)
+        call = functools.partial(self.trace.replay, constants, state)
         leading: tuple[int, ...] = ()
         if self.tile > 1:  # XLA turns a product with two leading axes of size 1 into a slow kind.
             call, leading = jax.vmap(call, axis_size=self.tile), (self.tile,)
         inputs = jax.tree.map(
-            lambda x, one: x.reshape(leading + one.shape), rows, self._trace.inputs
+            lambda x, one: x.reshape(leading + one.shape), rows, self.trace.inputs
         )
         evaluation = call(inputs)
         return evaluation.state, evaluation._replace(state=None)

@@ -14,7 +14,7 @@ from tfl2jax.model import weights
 from tfl2jax.model.memo import MOST_SHAPES
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.ops.variables import State
-from tfl2jax.runtime import buffers, chunks
+from tfl2jax.runtime import buffers, chunks, resident
 from tfl2jax.runtime.direct import Direct
 from tfl2jax.runtime.programs import Program
 from tfl2jax.runtime.traced import Traced
@@ -36,6 +36,8 @@ class Runner:
         if call.mode is Mode.ONCE:
             # A program may still read its arguments after it has returned.
             evaluation = self.direct.call(call.state, list(map(weights.snapshot, call.inputs)))
+        elif on_device := resident.run(self.direct, call):
+            evaluation = on_device
         elif call.mode is Mode.SCANNED:
             evaluation = self._scan(call)
         else:

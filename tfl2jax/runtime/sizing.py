@@ -21,6 +21,14 @@ _LARGEST_CHUNK = 2**14
 _STEPS_BYTES = 2**19
 _MOST_STEPS = 1024
 
+_TRANSFER_BYTES = 2**25
+"""Of a chunk's inputs and outputs, on their way to an accelerator and back."""
+_ACCELERATOR_VALUE_BYTES = 2**30
+"""Of a chunk's largest value. More would not keep the device any busier."""
+_SHARES_OF_MEMORY = 32
+"""Several chunks are in flight, and each holds a few values at a time."""
+_UNKNOWN_MEMORY = 2**33
+
 
 class Sizes(NamedTuple):
     tile: int
@@ -34,14 +42,12 @@ def for_steps(edges: Any) -> list[Sizes]:
     return [Sizes(1, _within(_STEPS_BYTES // _bytes_in(edges), _MOST_STEPS))]
 
 
-def for_samples(jaxpr: Any, edges: Any, platform: str) -> list[Sizes]:
+def for_samples(jaxpr: Any, edges: Any, device: Any) -> list[Sizes]:
     """One loop, or two with the larger tile first, from the trace of one sample."""
     equations = list(_equations_in(jaxpr))
     stored = [_bytes_in(x.aval) for equation in equations for x in equation.outvars] or [1]
-    if platform != "cpu":
-        capacity = _within(min(2**26 // _bytes_in(edges), 2**29 // max(stored)), 4096)
-        tile = max(capacity // 4, 1)
-        return _with_smaller(Sizes(tile, tile * min(capacity, 4)))
+    if device.platform != "cpu":
+        return _for_accelerator(max(stored), _bytes_in(edges), device.memory_stats())
 
     regions = [x for e in equations for x in e.params.values() if isinstance(x, Program)]
     traffic = sum(region.traffic for region in regions)
@@ -65,6 +71,14 @@ def for_samples(jaxpr: Any, edges: Any, platform: str) -> list[Sizes]:
         # As one tile, a full chunk needs no loop in XLA, nor the copies in and out of one.
         return [Sizes(sizes.capacity, sizes.capacity, only_when_full=True), sizes]
     return _with_smaller(sizes)
+
+
+def _for_accelerator(largest: int, edges: int, memory: Any) -> list[Sizes]:
+    """A chunk is one tile, since the host would have to read a loop's count on every turn."""
+    limit = (memory or {}).get("bytes_limit", _UNKNOWN_MEMORY)
+    room = min(limit // _SHARES_OF_MEMORY, _ACCELERATOR_VALUE_BYTES)
+    tile = _power_of_two(_within(min(_TRANSFER_BYTES // edges, room // largest), _LARGEST_CHUNK))
+    return [Sizes(size, size) for size in dict.fromkeys([tile, max(tile // 16, 1)])]
 
 
 def _with_smaller(sizes: Sizes) -> list[Sizes]:
