@@ -125,3 +125,13 @@ def test_a_window_at_the_limits(op, size, options):
     options = {"stride_h": 1, "stride_w": 1} | options
     network.computed.append(network.add(op, given, x, (), **options))
     assert_equals_the_portable_rules(network, 0)
+
+
+@pytest.mark.parametrize("shape", [(0, 40, 30), (20, 0, 30), (20, 40, 0)])
+def test_an_empty_product(shape):
+    rows, terms, columns = shape
+    net = Net()
+    a, b = net.input("float32", (rows, terms)), net.input("float32", (terms, columns))
+    model = tfl2jax.load(file_of(net.returning(net.add("BATCH_MATMUL", a, b))))
+    result = model(np.ones((rows, terms), np.float32), np.ones((terms, columns), np.float32))
+    assert_equal(result, np.zeros((rows, columns), np.float32))

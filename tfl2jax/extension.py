@@ -123,5 +123,7 @@ def _lower_choice(context: Any, *operands: Any, preferred: Any, portable: Bind) 
 
 
 _choice = _new_primitive("choice", lambda *_, preferred, **__: preferred.out_avals, _batch_choice)
+# Lowering traces the chosen way again, which expands any high-level primitive in it.
+_choice.is_high = lambda *_, **__: False
 ad.primitive_jvps[_choice] = _differentiate_choice
 mlir.register_lowering(_choice, _lower_choice)

@@ -51,4 +51,6 @@ def _multiply(target: Target) -> None:
         jax.disable_jit(False),
         jax.numpy_rank_promotion("allow"),
     ):
-        np.testing.assert_array_equal(jax.jit(generated)(x), np.matmul(x, w.T, dtype=np.int32))
+        sums = np.asarray(jax.jit(generated)(x))
+    if not np.array_equal(sums, np.matmul(x, w.T, dtype=np.int32)):
+        raise ArithmeticError("a product came out wrong")

@@ -73,7 +73,7 @@ class GeneratedKernels(Kernels):
     has_byte_dot: bool = False
 
     def matmul(self, x: Factor, w: Factor, bias: Array | None, finish: Finish) -> Array:
-        if not _is_covered(x):
+        if not _is_covered(x, w):
             return super().matmul(x, w, bias, finish)
         x, w = self._in_words(x, w)
         sums = self._multiplied(x.values, w.values[None], w.zero_point)
@@ -82,7 +82,7 @@ class GeneratedKernels(Kernels):
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
     ) -> Array:
-        if not _is_covered(x):
+        if not _is_covered(x, w):
             return super().convolve(x, w, bias, window, finish)
         outputs, *size, depth = w.values.shape
         groups = x.values.shape[-1] // depth
@@ -139,9 +139,8 @@ class GeneratedKernels(Kernels):
 
     def _windows(self, x: Factor, window: Window, *, joins_columns: bool = False) -> Array:
         padded = self.padded(x, window.pads(x.values))
-        return _slide(padded, window=replace(window, padding="VALID"), joins_columns=joins_columns)[
-            0
-        ]
+        unpadded = replace(window, padding="VALID")
+        return _slide(padded, window=unpadded, joins_columns=joins_columns)[0]
 
     def _in_words(self, x: Factor, w: Factor) -> tuple[Factor, Factor]:
         """The factors in the types that the target multiplies."""
@@ -150,9 +149,8 @@ class GeneratedKernels(Kernels):
         if self.has_byte_dot:
             return x, w.signed()
         zero_point = np.reshape(w.zero_point, (-1, *[1] * (w.values.ndim - 1))).astype(np.int16)
-        return Factor(x.values.astype(np.int16), x.zero_point), Factor(
-            w.values.astype(np.int16) - zero_point
-        )
+        centred = w.values.astype(np.int16) - zero_point
+        return Factor(x.values.astype(np.int16), x.zero_point), Factor(centred)
 
     def _multiplied(self, x: Array, filters: Array, zero_points: Any) -> Array:
         """By filters `[groups, outputs, *taps]`. Several groups are the axis before the taps."""
@@ -170,8 +168,8 @@ class GeneratedKernels(Kernels):
         return sums(filters) - totals * np.asarray(zero_points, np.int32)
 
 
-def _is_covered(x: Factor) -> bool:
-    return x.values.dtype in (np.float32, np.int8, np.uint8)
+def _is_covered(x: Factor, w: Factor) -> bool:
+    return x.values.dtype in (np.float32, np.int8, np.uint8) and w.values.size > 0
 
 
 def _biased(x: Factor) -> Factor:
