@@ -90,7 +90,7 @@ def _outputs(program, compiled, scratch, base, operands, *, at_end, litter):
     for part in (*outputs, *scratch.parts):
         part[:] = litter
     pointers = np.uintp([part.ctypes.data for part in buffers.parts])
-    engine = assembly.linked(compiled.code)
+    engine = assembly.linked(*compiled.objects)
     run = _Entry(engine.get_function_address(drivers.ENTRY))
     for done in range(2):
         run(pointers.ctypes.data, base.ctypes.data, done * compiled.tile, done)

@@ -4,7 +4,7 @@ import re
 
 from checking import ROOT
 
-LAYERS = """errors limits ir formats arrays quant kernels ops profiles passes folding
+LAYERS = """errors limits threads ir formats arrays quant kernels ops profiles passes folding
 extension codegen partition evaluate
 markup diagram options backends model calling runtime api pickles interpreter testing cli""".split()
 

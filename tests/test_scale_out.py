@@ -11,7 +11,7 @@ from building import Net, file_of
 from checking import DIGITS, ROOT, assert_equal, output_of, start_python
 
 import tfl2jax
-from tfl2jax.runtime import threads
+from tfl2jax import threads
 from tfl2jax.testing import samples
 
 

@@ -235,9 +235,10 @@ def object_code(text: str, features: Iterable[str] = ()) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def linked(code: bytes) -> Any:
+def linked(*objects: bytes) -> Any:
     """An engine that holds the code, and frees it when it is collected."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    for code in objects:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine

@@ -1,7 +1,7 @@
 """The function that calls a program's kernels in turn, for a tile of samples."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from tfl2jax.codegen import arena, assembly, loops, nests
@@ -14,6 +14,9 @@ from tfl2jax.codegen.views import Buffer
 
 ENTRY = "run"
 """`void run(void **buffers, void *arena, int64 first_sample, int64 tiles_done_in_this_arena)`"""
+
+_MODULE_CHARACTERS = 2**17
+"""LLVM compiles one module while Python writes the next."""
 
 
 class Call(NamedTuple):
@@ -47,8 +50,11 @@ class Driver:
         self._varying, self._tiled = varying, varying - _used_in_one_turn(self._phases)
         self.arena = self._layout()
         self._code = Function("ptr", "ptr", "i64", "i64")
-        self._kernels: dict[str, str] = {}
-        """Their names, by their definitions."""
+        self._names: dict[str, tuple[str, str]] = {}
+        """Each kernel's, with its declaration, by its definition."""
+        self._pending: dict[str, str] = {}
+        """The definitions for the next module, by name."""
+        self._declarations: set[str] = set()
 
     def _layout(self) -> arena.Arena:
         """What a turn leaves for a later phase, or has from an earlier one, outlasts the loop."""
@@ -62,38 +68,49 @@ class Driver:
         shared = [x for x in sizes if x not in self._varying]
         return arena.place([shared, *uses, shared], sizes)
 
-    def module(self) -> str:
-        """In LLVM's language."""
+    def modules(self) -> Iterator[str]:
+        """In LLVM's language: some kernels at a time, and the function that calls them last."""
         code, tiles_done = self._code, self._code.parameters[3]
         for phase in self._phases:
             is_first = code.binary("icmp eq", tiles_done, 0) if phase.is_shared else None
             with code.provided(is_first), code.loop(phase.turns) as turn:
                 for call in phase.calls:
                     self._call(call, phase.samples, turn)
+                    if sum(map(len, self._pending.values())) > _MODULE_CHARACTERS:
+                        yield self._module()
+        self._declarations |= {x for name, x in self._names.values() if name not in self._pending}
+        self._pending[ENTRY] = code.definition(ENTRY, attributes="nounwind noinline optnone")
+        yield self._module()
+
+    def _module(self) -> str:
         bits = 32 * self._target.lanes
         parts = [
-            *sorted(code.declarations),
-            *(
-                text.replace("void @_", f"internal void @{name}")
-                for text, name in self._kernels.items()
-            ),
-            code.definition(ENTRY, attributes="nounwind noinline optnone"),
+            *sorted(self._declarations),
+            *self._pending.values(),
             f'attributes #0 = {{ nounwind "tune-cpu"="{assembly.host_name()}" ',
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
         ]
+        self._pending, self._declarations = {}, set()
         return "\n".join(parts)
+
+    def _name_of(self, kernel: Function) -> str:
+        """Steps with the same code share one kernel."""
+        definition = kernel.definition("_", attributes="#0")
+        if definition not in self._names:
+            name, types = f"kernel{len(self._names)}", ", ".join(x.type for x in kernel.parameters)
+            self._names[definition] = name, f"declare void @{name}({types})"
+            self._pending[name] = definition.replace("@_", f"@{name}", 1)
+            self._declarations |= kernel.declarations
+        return self._names[definition][0]
 
     def _call(self, call: Call, samples: int, turn: Index) -> None:
         code, starts = self._code, call.operands.starts
         strides = {x: x.size for x in starts if x in self._tiled}
         kernel = nests.kernel(call.step, call.operands, self._target, samples, strides)
-        definition = kernel.definition("_", attributes="#0")
-        name = self._kernels.setdefault(definition, f"kernel{len(self._kernels)}")
-        code.declarations |= kernel.declarations
         pointers = [code.at(code.load(code.parameters[0], "ptr"), call.bundled_at)]
         for buffer, start in starts.items():
             pointers.append(code.at(self._start_of(buffer, turn), start * buffer.dtype.itemsize))
-        code.do(f"call void @{name}({', '.join(map(str, pointers))})")
+        code.do(f"call void @{self._name_of(kernel)}({', '.join(map(str, pointers))})")
         code.forget()
 
     def _start_of(self, buffer: Buffer, turn: Index) -> Value:

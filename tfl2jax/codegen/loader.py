@@ -7,8 +7,10 @@ back from JAX's persistent cache, and is freed.
 
 import ctypes
 import functools
+import io
 import struct
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from tfl2jax import extension
@@ -17,16 +19,23 @@ from tfl2jax.codegen import ffi_types as ffi
 from tfl2jax.codegen.drivers import ENTRY
 from tfl2jax.codegen.programs import Compiled
 
-TARGET = "tfl2jax_generated_1"
+TARGET = "tfl2jax_generated_2"
 """The number changes with the attribute's format, or with the entry's signature."""
 
-_HEADER = struct.Struct("4q")
+_HEADER, _SIZE = struct.Struct("4q"), struct.Struct("q")
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _LOCK = threading.Lock()
 
 
 def attribute(compiled: Compiled, samples: int, threads: int) -> bytes:
-    return _HEADER.pack(compiled.arena_bytes, samples, compiled.tile, threads) + compiled.code
+    header = _HEADER.pack(compiled.arena_bytes, samples, compiled.tile, threads)
+    return header + b"".join(_SIZE.pack(len(code)) + code for code in compiled.objects)
+
+
+def _objects_in(attribute: bytes) -> Iterator[bytes]:
+    stream = io.BytesIO(attribute[_HEADER.size :])
+    while size := stream.read(_SIZE.size):
+        yield stream.read(*_SIZE.unpack(size))
 
 
 def _ask(frame: ffi.CallFrame, function: str, **values: Any) -> int | None:
@@ -94,7 +103,7 @@ class _Loader:
         metadata.state_type_id = ctypes.c_int64.from_address(self._type_id).value
 
     def _load(self, attribute: bytes) -> handler.Loaded:
-        engine = assembly.linked(attribute[_HEADER.size :])
+        engine = assembly.linked(*_objects_in(attribute))
         entry = engine.get_function_address(ENTRY)
         program = handler.Loaded(entry, *_HEADER.unpack_from(attribute))
         with self._lock:

@@ -12,6 +12,7 @@ import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
+from tfl2jax import threads
 from tfl2jax.codegen import assembly, reuse
 from tfl2jax.codegen.drivers import Call, Driver, Phase
 from tfl2jax.codegen.operands import Operands
@@ -23,7 +24,7 @@ _KEPT_CODE_BYTES = 2**24
 
 
 class Compiled(NamedTuple):
-    code: bytes
+    objects: Sequence[bytes]
     arena_bytes: int
     tile: int
 
@@ -54,8 +55,8 @@ class Program:
 
     @functools.cached_property
     def _digest(self) -> bytes:
-        text, _ = self.text(1, [True] * len(self.inputs))
-        return hashlib.sha256(text.encode()).digest()
+        modules = self._driver(1, [True] * len(self.inputs)).modules()
+        return hashlib.sha256("".join(modules).encode()).digest()
 
     def take_constants(self) -> list[NDArray[Any]]:
         """Once, since caches keep a program for longer than its weights should stay."""
@@ -92,11 +93,11 @@ class Program:
                 return varying
 
     def compile(self, tile: int, is_batched: Sequence[bool]) -> Compiled:
-        text, arena_bytes = self.text(tile, is_batched)
-        return Compiled(_object_code(text, self.target), arena_bytes, tile)
+        driver = self._driver(tile, is_batched)
+        jobs = [threads.submit("llvm", 1, _object_code, x, self.target) for x in driver.modules()]
+        return Compiled([job.result() for job in jobs], driver.arena.size, tile)
 
-    def text(self, tile: int, is_batched: Sequence[bool]) -> tuple[str, int]:
-        """The module in LLVM's language, and the size of its arena."""
+    def _driver(self, tile: int, is_batched: Sequence[bool]) -> Driver:
         varying = self._varying(is_batched)
         shared = [call for call in self._calls if call.step.destination.buffer not in varying]
         own = [call for call in self._calls if call.step.destination.buffer in varying]
@@ -107,8 +108,7 @@ class Program:
             Phase(own[joint.start : joint.stop], samples=tile, turns=1),
             Phase(own[joint.stop :], samples=1, turns=tile),
         ]
-        driver = Driver(phases, [*self._large, *self.inputs, *self.outputs], varying, self.target)
-        return driver.module(), driver.arena.size
+        return Driver(phases, [*self._large, *self.inputs, *self.outputs], varying, self.target)
 
 
 def _traffic(call: Call, varying: Set[Buffer]) -> reuse.Traffic:

@@ -2,11 +2,11 @@
 
 import functools
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
+from tfl2jax import threads
 from tfl2jax.arrays import Array
 from tfl2jax.codegen import targets
 from tfl2jax.codegen.regions import Region
@@ -22,8 +22,8 @@ def usable_target() -> Target | None:
 @functools.cache
 def _works(target: Target) -> bool:
     try:
-        with ThreadPoolExecutor(1) as thread:  # There, none of the caller's traces is active.
-            thread.submit(_multiply, target).result()
+        # On another thread, none of the caller's traces is active.
+        threads.submit("self-test", 1, _multiply, target).result()
     except Exception as error:
         warnings.warn(
             f"tfl2jax's generated CPU code failed its self-test with JAX {jax.__version__}, so "

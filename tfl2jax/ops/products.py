@@ -31,7 +31,8 @@ _PLAIN_DENSE: dict[str, list[Any]] = {"weights_format": ["DEFAULT"], "quant_spec
 
 
 def _rows(x: Operand, depth: int) -> Operand:
-    return rearranged(x, lambda values: values.reshape(math.prod(x.shape) // depth, depth))
+    count = math.prod(x.shape) // depth if depth else math.prod(x.shape[:-1])
+    return rearranged(x, lambda values: values.reshape(count, depth))
 
 
 @op(

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tfl2jax import threads
 from tfl2jax.arrays import Array
 from tfl2jax.calling import batching, datasets
 from tfl2jax.calling.datasets import Batch, count_of, sliced
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
-from tfl2jax.runtime import buffers, threads
+from tfl2jax.runtime import buffers
 from tfl2jax.runtime.direct import Direct
 from tfl2jax.runtime.programs import Loop
 

@@ -10,10 +10,11 @@ import cachetools
 import jax
 import numpy as np
 
+from tfl2jax import threads
 from tfl2jax.arrays import Array
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.memo import MOST_SHAPES
-from tfl2jax.runtime import buffers, fingerprints, threads
+from tfl2jax.runtime import buffers, fingerprints
 
 
 class Compiler:
