@@ -15,6 +15,8 @@ CACHE_BYTES = 2**20
 _LATENCY = 4
 """Of a multiply-add, in cycles. Two of them start in each."""
 _MOST_BLOCKS, _MOST_PIXELS = 6, 28
+_ENOUGH_SUMS = 2 * _LATENCY
+"""With one output, as in a zero point's sums, more pixels would only take longer to compile."""
 
 
 def _ceil(count: int, unit: int) -> int:
@@ -100,7 +102,7 @@ def _vector_tiles(
     spare = target.registers - 1 - (product.word > 1 and not target.dot_pairs)
     run, (height, width) = product.words_in_a_run, _last_two(sizes)
     for blocks in range(min(all_blocks, _MOST_BLOCKS), 0, -1):
-        most = min(spare // blocks - 1, _MOST_PIXELS)
+        most = min(spare // blocks - 1, _MOST_PIXELS if product.shape[-1] > 1 else _ENOUGH_SUMS)
         rectangles = [(1, columns) for columns in range(1, min(width, most) + 1)]
         rectangles += [(rows, width) for rows in range(2, min(height, most // width) + 1)]
         for rows, columns in rectangles:
