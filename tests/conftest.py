@@ -20,6 +20,7 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000)
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
 settings.load_profile("quick")
 
 

@@ -170,9 +170,9 @@ def test_less_precision_changes_floats_and_never_integers():
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_number_of_threads(count, monkeypatch):
-    sizes, pool = [], tfl2jax.runtime.threads._pool
+    sizes, pool = [], tfl2jax.threads._pool
     monkeypatch.setattr(
-        "tfl2jax.runtime.threads._pool", lambda job, n: sizes.append((job, n)) or pool(job, n)
+        "tfl2jax.threads._pool", lambda job, n: sizes.append((job, n)) or pool(job, n)
     )
     tfl2jax.load(DENSE, backends="CpuAcc", options={"number-of-threads": count}).predict([[1, 2]])
     assert {n for job, n in sizes if job == "predict"} == {count}

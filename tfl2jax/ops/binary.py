@@ -124,9 +124,8 @@ def divide_down(a: Array, b: Array, *, xp: Namespace) -> Array:
     with jax.enable_x64(True):
         wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
         nearest = xp.rint(wide_a / wide_b)
-        return xp.where(nearest * wide_b == wide_a, nearest, xp.floor(wide_a / wide_b)).astype(
-            a.dtype
-        )
+        whole = xp.where(nearest * wide_b == wide_a, nearest, xp.floor(wide_a / wide_b))
+        return floats.narrowed(whole, a.dtype)
 
 
 @op(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, is_symbolic, namespace
+from tfl2jax.arrays import Array, is_symbolic, is_traced, namespace
 from tfl2jax.ir import code_range
 from tfl2jax.ops.facts import ELEMENTWISE
 from tfl2jax.ops.registry import Require, moves, op
@@ -52,7 +52,15 @@ def cast(x: Array, *, nan_is_highest: bool = True, out: Encoding) -> Array:
         x = x.real
     if "int" in out.dtype.name and floats.is_float(x):
         return _truncated(x, out.dtype, code_range(out.dtype)[1] if nan_is_highest else 0)
+    if is_traced(x) and floats.is_float(x) and out.dtype not in (x.dtype, np.dtype(bool)):
+        return _between_floats(x, out.dtype)
     return x.astype(out.dtype)
+
+
+def _between_floats(x: Array, dtype: np.dtype[Any]) -> Array:
+    """XLA:GPU would join this cast with the next or the last, and skip the narrower type."""
+    result: Array = lax.optimization_barrier(lax.optimization_barrier(x).astype(dtype))
+    return result
 
 
 def _truncated(x: Array, dtype: np.dtype[Any], for_nan: int) -> Array:

@@ -73,7 +73,8 @@ class _Suppression:
     def decays(self, overlaps: Array) -> Array:
         if self.sigma is None:
             return jnp.ones_like(overlaps)
-        exponents = -0.5 / jnp.where(self.sigma > 0, self.sigma, 1) * overlaps * overlaps
+        scale = floats.quotient(np.float32(-0.5), jnp.where(self.sigma > 0, self.sigma, 1))
+        exponents = scale * overlaps * overlaps
         return jnp.where(self.sigma > 0, jnp.exp(exponents), 1)
 
     def rescore(self, scores: Array, chosen: Array) -> Array:
@@ -159,7 +160,8 @@ def suppress(
 
 def _with_gradient(decayed: Array, original: Array) -> Array:
     """Decayed scores, as functions of the original ones."""
-    factor = lax.stop_gradient(jnp.nan_to_num(decayed / original, nan=1, posinf=0, neginf=0))
+    ratio = floats.quotient(decayed, original)
+    factor = lax.stop_gradient(jnp.nan_to_num(ratio, nan=1, posinf=0, neginf=0))
     return straight_through(decayed, factor * jnp.nan_to_num(original))
 
 

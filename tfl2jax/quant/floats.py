@@ -33,9 +33,13 @@ def finite_extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return dtype.type(info.min), dtype.type(info.max)
 
 
-def _narrowed(wide: Array, dtype: np.dtype[Any]) -> Array:
-    """Before a bare cast, LLVM would do the last step in float32, which a GPU approximates."""
-    if namespace(wide) is not np:
+def narrowed(wide: Array, dtype: np.dtype[Any]) -> Array:
+    """A float64 result in a narrower type.
+
+    For a GPU, a bare cast would be dropped if another widened it again, and would let LLVM do the
+    last step in float32, which is approximate there.
+    """
+    if namespace(wide) is not np and dtype != np.float64:
         wide = lax.reduce_precision(wide, exponent_bits=11, mantissa_bits=23)
     return wide.astype(dtype)
 
@@ -55,7 +59,7 @@ def _quotient(a: Array, b: Array) -> Array:
             # Where the sum is NaN so is the quotient, but now the divisor depends on both.
             return a / namespace(a, b).where((total := a + b) == total, b, total)
         # In float64 the error is too small to move the result across a rounding boundary.
-        return _narrowed(a.astype(np.float64) / b.astype(np.float64), a.dtype)
+        return narrowed(a.astype(np.float64) / b.astype(np.float64), a.dtype)
 
 
 _traced_quotient = jax.custom_jvp(_quotient)
@@ -77,8 +81,7 @@ def root(x: Array) -> Array:
 
 def _root(x: Array) -> Array:
     with jax.enable_x64(True):
-        wide = namespace(x).sqrt(x.astype(np.float64))
-        return wide if x.dtype == np.float64 else _narrowed(wide, x.dtype)
+        return narrowed(namespace(x).sqrt(x.astype(np.float64)), x.dtype)
 
 
 _traced_root = jax.custom_jvp(_root)

@@ -12,7 +12,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.quant.encoding import true_divide, unfused, without_gradient
 from tfl2jax.quant.fixed_point import in_vectors, round_away
-from tfl2jax.quant.floats import quotient
+from tfl2jax.quant.floats import narrowed, quotient
 
 
 class Group(NamedTuple):
@@ -44,7 +44,7 @@ def _asymmetric(x: Array) -> Group:
         below, above = (quotient(end.astype(np.float64), step) for end in (low, high))
         nudged = jnp.where(128 - below < 127 + above, -128 - below, 127 - above)
         zero_point = round_away(nudged.clip(-128, 127)).astype(np.int32)
-        scale = step.astype(np.float32)
+        scale = narrowed(step, x.dtype)
     codes = _rounded(x * true_divide(np.float32(1), scale)) + zero_point
     return Group(codes.clip(-128, 127).astype(np.int8), scale, zero_point)
 
