@@ -33,9 +33,10 @@ def test_circles_own_numbers_match_its_generated_bindings():
     ):
         ours = {**CIRCLE.schema.enums, **CIRCLE.schema.unions}[name]
         numbers = vars(getattr(getattr(theirs, name), name))
-        assert {
-            n: member for member, n in numbers.items() if type(n) is int and member != "NONE"
-        }.items() <= ours.items()
+        members = {
+            n: member for member, n in numbers.items() if not member.startswith(("__", "NONE"))
+        }
+        assert members.items() <= ours.items()
     for table in ("Tensor", "InstanceNormOptions", "RmsNormOptions", "RoPEOptions"):
         for field in CIRCLE.schema.tables[table]:
             getattr(getattr(theirs, table), f"{table}Add{camel(field.name)}")(
