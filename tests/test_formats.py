@@ -32,17 +32,18 @@ def test_circles_own_numbers_match_its_generated_bindings():
         "BuiltinOptions",
     ):
         ours = {**CIRCLE.schema.enums, **CIRCLE.schema.unions}[name]
-        numbers = vars(getattr(getattr(theirs, name), name))
-        members = {
-            n: member for member, n in numbers.items() if not member.startswith(("__", "NONE"))
-        }
-        assert members.items() <= ours.items()
+        members = members_of(getattr(getattr(theirs, name), name))
+        assert {n: x for n, x in members.items() if x != "NONE"}.items() <= ours.items()
     for table in ("Tensor", "InstanceNormOptions", "RmsNormOptions", "RoPEOptions"):
         for field in CIRCLE.schema.tables[table]:
             getattr(getattr(theirs, table), f"{table}Add{camel(field.name)}")(
                 stored := Recorder(), 0
             )
             assert stored.arguments[0] == field.slot
+
+
+def members_of(enum):
+    return {n: member for member, n in vars(enum).items() if not member.startswith("__")}
 
 
 def camel(name):
@@ -73,9 +74,7 @@ def test_tables_match_the_generated_bindings(bindings):
 
 def test_enums_and_unions_match_the_generated_bindings(bindings):
     for name, members in {**SCHEMA.enums, **SCHEMA.unions}.items():
-        theirs = {
-            n: member for member, n in vars(getattr(bindings, name)).items() if type(n) is int
-        }
+        theirs = members_of(getattr(bindings, name))
         theirs.pop(0 if name in SCHEMA.unions else None, None)
         assert {n: member for n, member in theirs.items() if n < 10**4} == members, name
 
