@@ -22,8 +22,8 @@ STREAMING = {
     "64 streams vs stock": lambda m: m["stock"] / m["streams"],
 }
 SUMMARY = [
-    ("`predict` against tuned LiteRT", "vs tuned", 1, None),
-    ("`predict` against stock LiteRT", "vs stock", 2, None),
+    ("`predict` against tuned LiteRT", "vs tuned", 2, None),
+    ("`predict` against stock LiteRT", "vs stock", 4, None),
     (
         "`predict` against the reference kernels, integer models",
         "vs reference",
@@ -31,15 +31,15 @@ SUMMARY = [
         lambda m: m["kind"] == "integer",
     ),
     ("`model(batch)` against `predict`", "batch vs predict", 1 / 1.2, None),
-    ("`jit(vmap(model))`, batch 32, against `predict`", "vmap vs predict", 0.5, None),
+    ("`jit(vmap(model))`, batch 32, against `predict`", "vmap vs predict", 0.8, None),
     (
         "One call against stock, models over 0.2 ms",
         "one call vs stock",
         1,
         lambda m: m["stock"] > 2e-4,
     ),
-    ("`scan` against stock", "scan vs stock", 1, None),
-    ("64 streams under `vmap` against stock", "64 streams vs stock", 4, None),
+    ("`scan` against stock", "scan vs stock", 2, None),
+    ("64 streams under `vmap` against stock", "64 streams vs stock", 5, None),
 ]
 
 
@@ -60,11 +60,12 @@ def print_tables(measured):
     ceilings = {kind: statistics.median(m["ceilings"][kind] for m in whole) for kind in kinds}
     for m in whole:
         m["at_ceiling"] = sum(count / ceilings[kind] for kind, count in m["operations"].items())
-    row("Speed ratio", "Goal", "Geometric mean", "Lowest", "Models at the goal", is_heading=True)
+    row("Speed ratio", "Goal", "Median", "Geometric mean", "Lowest", "At the goal", is_heading=True)
     for title, column, goal, applies in SUMMARY:
         if ratios := list(values(measured, column, applies).values()):
             reached = f"{sum(ratio >= goal for ratio in ratios)} of {len(ratios)}"
-            row(title, goal, statistics.geometric_mean(ratios), min(ratios), reached)
+            means = statistics.median(ratios), statistics.geometric_mean(ratios)
+            row(title, goal, *means, min(ratios), reached)
     for columns in (WHOLE, STREAMING):
         table = [values(measured, column) for column in columns]
         print()
