@@ -1,6 +1,7 @@
 """Generated kernels against the portable rules, on random layers and networks."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
@@ -10,12 +11,21 @@ from building import Net, file_of
 from checking import assert_agree, assert_equal
 from generators import Draw, seeds
 from generators.convolution import layer
-from generators.networks import KINDS, LAYERS, Network
-from guarding import TARGETS, assert_stays_in_bounds, limited_to, needs_target, traced_programs
+from generators.elementwise import fixed_output
+from generators.networks import KINDS, LAYERS, Network, convolution
+from guarding import (
+    TARGETS,
+    assert_stays_in_bounds,
+    generated,
+    limited_to,
+    needs_target,
+    traced_programs,
+)
 
 import tfl2jax
 from tfl2jax import limits
-from tfl2jax.codegen import calls, operands, regions, tiling
+from tfl2jax.codegen import calls, operands, regions, targets, tiling, winograd
+from tfl2jax.kernels import PORTABLE, Factor, Window, unchanged
 from tfl2jax.profiles import PROFILES
 from tfl2jax.testing.parity import as_tuple
 
@@ -94,6 +104,57 @@ def test_a_network(kind):
         for _ in range(d.integer(2, 6)):
             network.grow(d.choice(*LAYERS))
         assert_equals_the_portable_rules(network, seed)
+
+
+def square_layer(seed, kind):
+    """A 3x3 convolution that is large enough for Winograd's method."""
+    d = Draw(seed, "", kind)
+    depth, outputs = (d.choice(32, 35, 48) for _ in range(2))
+    network = Network(d, (d.choice(1, 2), d.integer(10, 15), d.integer(10, 15), depth))
+    window = {"size": (3, 3), "strides": [1], "dilates": False}
+    network.computed.append(convolution(network, d, network.computed[0], outputs, **window))
+    return network
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_winograds_method(kind):
+    for seed in seeds(kind):
+        assert_equals_the_portable_rules(square_layer(seed, kind), seed)
+
+
+def test_winograds_method_is_exact_at_the_extremes_and_keeps_a_nan_in_its_windows():
+    def convolved(x, w):
+        def function(kernels, x):
+            return [kernels.convolve(Factor(x), w, None, Window((3, 3), (1, 1), (1, 1)), unchanged)]
+
+        spy = mock.patch.object(winograd, "of_filters", wraps=winograd.of_filters)
+        with spy as transformed, jax.numpy_rank_promotion("allow"):
+            (result,) = generated(function, targets.AVX2)(x)
+        transformed.assert_called()
+        return np.asarray(result)
+
+    depth = winograd._MOST_INTEGER_TERMS // 9
+    lowest = Factor(np.zeros((16, 3, 3, depth), np.uint8), 255)
+    sums = convolved(np.full((1, 14, 14, depth), 255, np.uint8), lowest)
+    assert (sums == -9 * depth * 255**2).all()
+
+    x = np.ones((1, 10, 10, 16), np.float32)
+    x[0, 4, 5, 7] = np.nan
+    is_nan = np.isnan(convolved(x, Factor(np.ones((16, 3, 3, 16), np.float32))))
+    assert is_nan[0, 2:5, 3:6].all() and is_nan.sum() == 9 * 16
+
+
+@pytest.mark.parametrize("target", targets.TARGETS, ids=lambda target: target.name)
+def test_each_target_compiles_on_any_cpu(target):
+    network = square_layer(0, "qint8")
+    y, table = network.computed[-1], fixed_output("qint8", 1, 0)
+    network.computed.append(network.add("LOGISTIC", [y], table, ()))
+    model = tfl2jax.load(network.file(), backends="CpuAcc")
+    regions_of = functools.partial(regions.Region, target, 1)
+    evaluate = functools.partial(
+        model._plan.evaluate, model._leaves, PORTABLE, new_region=regions_of
+    )
+    assert "tfl2jax_generated" in jax.jit(evaluate).lower(None, network.inputs).as_text()
 
 
 def test_a_long_table_of_offsets_keeps_its_64_bits():

@@ -71,9 +71,9 @@ class Network:
         return file_of(self.net.returning(*wanted))
 
 
-def _window(d, x, strides=(1, 1, 2, 2, 3), padding=None, dilates=True):
+def _window(d, x, strides=(1, 1, 2, 2, 3), padding=None, dilates=True, size=None):
     """A window that fits, the number of its positions, and its options."""
-    size = d.choice((1, 1), (3, 3), (3, 3), (5, 5), d.shape(2, 2, 5), (9, 8))
+    size = size or d.choice((1, 1), (3, 3), (3, 3), (5, 5), d.shape(2, 2, 5), (9, 8))
     dilations = [d.choice(1, 1, 1, 2, 3) if dilates else 1 for _ in size]
     spans = [(cells - 1) * dilation + 1 for cells, dilation in zip(size, dilations, strict=True)]
     fits = all(span <= n for span, n in zip(spans, x.shape[1:3], strict=True))

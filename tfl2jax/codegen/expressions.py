@@ -50,6 +50,12 @@ class Product:
         return self.x.view.shape
 
     @property
+    def grouping_axes(self) -> int:
+        """After so many axes, all positions have the same weights."""
+        strides = self.weights.view.strides[:-1]
+        return max((axis + 1 for axis, stride in enumerate(strides) if stride), default=0)
+
+    @property
     def word(self) -> int:
         """How many terms one lane multiplies at a time."""
         return WORD_BYTES // self.x.buffer.dtype.itemsize

@@ -1,9 +1,11 @@
 """The vector instructions for each operation of an expression."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax.codegen import memory
@@ -25,6 +27,7 @@ _ON_FLOATS = {
     "ne": "fcmp une",
     "div": "fdiv",
 }
+_ROW_BYTES = 16
 _DOWN = literal(9, "i32")
 """Toward minus infinity, and without exceptions."""
 
@@ -135,8 +138,32 @@ def narrow(code: Function, target: Target, group: Sequence[Value]) -> Value:
     return code.cast("bitcast", code.shuffle(words, None, in_order), "i8", 4 * lanes)
 
 
+def byte_table(target: Target, entries: NDArray[Any]) -> NDArray[Any]:
+    """256 bytes, in the form that `permute` reads."""
+    if target.permute_bytes:
+        return entries
+    rows = entries.reshape(2, -1, _ROW_BYTES)
+    return np.concatenate([rows[:, :1], rows[:, 1:] ^ rows[:, :-1]], axis=1).ravel()
+
+
+def _permute_by_rows(code: Function, target: Target, table: Value, index: Value) -> Value:
+    """In its half of the table, each row up to the index's own changes the result so far."""
+    lanes, place, changes = index.lanes, index, []
+    for start in range(0, 256, _ROW_BYTES):
+        if start % 128:
+            place = code.intrinsic("ssub.sat", place, literal(_ROW_BYTES, "i8", lanes))
+        else:
+            place = code.binary("xor", index, -start)
+        row = code.load(code.at(table, start), "i8", _ROW_BYTES)
+        rows = code.shuffle(row, None, [lane % _ROW_BYTES for lane in range(lanes)])
+        changes.append(_of_target(code, target.shuffle_bytes, [rows, place], "i8", lanes))
+    return functools.reduce(functools.partial(code.binary, "xor"), changes)
+
+
 def permute(code: Function, target: Target, table: Value, index: Value) -> Value:
-    """Looks bytes up in a table of four vectors."""
+    """Looks bytes up in a `byte_table`."""
+    if not target.permute_bytes:
+        return _permute_by_rows(code, target, table, index)
     a, b, c, d = (code.load(code.at(table, n * index.lanes), "i8", index.lanes) for n in range(4))
     lower, upper = (
         _of_target(code, target.permute_bytes, [first, index, second], "i8", index.lanes)

@@ -39,14 +39,13 @@ class _Nest:
 
     def tiles(self) -> Iterator[tuple[list[Index], Shape]]:
         """The origin and the extents of each, along the positions and the outputs."""
-        if self.plan.keeps_weights:
-            pairs = ((at, part) for part in self._outputs() for at in self._positions())
-        else:
-            pairs = ((at, part) for at in self._positions() for part in self._outputs())
-        return (([*at, start], (*self.plan.extents, span)) for at, (start, span) in pairs)
-
-    def _positions(self) -> Iterator[list[Index]]:
-        return loops.origins(self.code, self.product.shape[:-1], self.plan.extents)
+        # The loop over the outputs lies outside those whose positions should share its weights.
+        shape, extents = self.product.shape[:-1], self.plan.extents
+        outer = self.product.grouping_axes if self.plan.keeps_weights else len(shape)
+        for group in loops.origins(self.code, shape[:outer], extents[:outer]):
+            for start, span in self._outputs():
+                for at in loops.origins(self.code, shape[outer:], extents[outer:]):
+                    yield [*group, *at, start], (*extents, span)
 
     def _outputs(self) -> Iterator[tuple[Index, int]]:
         """Weights are packed in whole blocks, so the last outputs get a tile of their own."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax.codegen import algebra, expressions, rescaling
+from tfl2jax.codegen import algebra, expressions, instructions, rescaling
 from tfl2jax.codegen.expressions import BYTE, INT32, Expr
 from tfl2jax.codegen.schedule import BYTE_BIAS, INT8, UINT8, Step
 from tfl2jax.codegen.targets import Target
@@ -28,11 +28,12 @@ def look_up(target: Target, table: NDArray[Any], index: Expr, shape: Shape = ())
     if index.is_constant:
         return expressions.constant(table[index.values], shape)
     bounds = expressions.constant(table, table.shape).bounds
-    if target.permute_bytes and table.dtype in (INT8, UINT8) and index.lies_in(BYTE):
+    if table.dtype in (INT8, UINT8) and index.lies_in(BYTE):
         bias = BYTE_BIAS if table.dtype == INT8 else 0
         entries = np.resize(table.astype(np.int32) + bias, 256).astype(np.uint8)
+        stored = instructions.byte_table(target, entries)
         biased = bounds[0] + bias, bounds[1] + bias
-        return algebra.sub(Expr("permute", INT32, biased, (index,), value=entries), bias)
+        return algebra.sub(Expr("permute", INT32, biased, (index,), value=stored), bias)
     dtype = expressions.lane_type(table.dtype)
     return Expr("gather", dtype, bounds, (index,), value=table.astype(dtype))
 

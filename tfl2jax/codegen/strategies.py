@@ -16,6 +16,7 @@ from jax import lax
 
 from tfl2jax import extension
 from tfl2jax.arrays import Array, namespace
+from tfl2jax.codegen import winograd
 from tfl2jax.codegen.expressions import WORD_BYTES
 from tfl2jax.codegen.schedule import BYTE_BIAS
 from tfl2jax.kernels import Factor, Finish, Kernels, Window
@@ -91,6 +92,11 @@ class GeneratedKernels(Kernels):
                 x, Factor(w.values.swapaxes(0, -1), w.zero_point), bias, window, finish
             )
         x, w = self._in_words(x, w)
+        # Products of bytes are twice as fast as those of the transforms' int16.
+        can_transform = groups == 1 and isinstance(w.values, np.ndarray) and w.values.itemsize > 1
+        pixels = window.positions(x.values)
+        if can_transform and winograd.is_worthwhile(window, pixels, w.values, self.lanes):
+            return self._by_winograd(x, w, _folded_bias(x, w, bias), window, finish)
         joins_columns = groups == 1 and window.dilations[-1] == 1 and size[-1] > 1
         cells = self._windows(x, window, joins_columns=joins_columns)
         rank = len(size) + 1
@@ -104,6 +110,19 @@ class GeneratedKernels(Kernels):
             zero_points = np.broadcast_to(w.zero_point, outputs).reshape(groups, -1)
             sums = self._multiplied(by_group, filters, zero_points).reshape(*positions, outputs)
         return finish(add_bias(sums, _folded_bias(x, w, bias)))
+
+    def _by_winograd(
+        self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
+    ) -> Array:
+        height, width = window.positions(x.values)
+        (top, bottom), (left, right) = window.pads(x.values)
+        padded = self.padded(x, ((top, bottom + height % 2), (left, right + width % 2)))
+        (cells,) = _slide(padded, window=winograd.SQUARES, joins_columns=False)
+        packed = _packed(winograd.of_filters(w.values), self.lanes)[None, :, None, None]
+        (products,) = _contract(winograd.of_inputs(cells), packed, axes=1, outputs=len(w.values))
+        squares = finish(add_bias(winograd.to_sums(products), bias))
+        batch, rows, _, columns, _, outputs = squares.shape
+        return squares.reshape(batch, 2 * rows, 2 * columns, outputs)[:, :height, :width]
 
     def depthwise(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish

@@ -25,6 +25,8 @@ class Target:
     """The same from int16 to uint8."""
     multiply_pairs: str
     """Sums of two int16 products."""
+    shuffle_bytes: str
+    """Looks bytes up among 16, in each 128 bits, and gives zero for a negative one."""
     dot_pairs: str | None = None
     """The same, added to a third vector."""
     dot_bytes: str | None = None
@@ -46,6 +48,7 @@ AVX2 = Target(
     narrow_words="x86.avx2.packssdw",
     narrow_halves="x86.avx2.packuswb",
     multiply_pairs="x86.avx2.pmadd.wd",
+    shuffle_bytes="x86.avx2.pshuf.b",
 )
 AVX512 = Target(
     "avx512",
@@ -55,6 +58,7 @@ AVX512 = Target(
     narrow_words="x86.avx512.packssdw.512",
     narrow_halves="x86.avx512.packuswb.512",
     multiply_pairs="x86.avx512.pmaddw.d.512",
+    shuffle_bytes="x86.avx512.pshuf.b.512",
     dot_pairs="x86.avx512.vpdpwssd.512",
     dot_bytes="x86.avx512.vpdpbusd.512",
     directed_fma="x86.avx512.vfmadd.ps.512",

@@ -91,7 +91,7 @@ def product(target: Target, value: Expr, product: Product) -> ProductTiling:
     tiles = list(_vector_tiles(target, product, sizes, all_blocks))
     if target.has_matrix_unit and product.word == WORD_BYTES:
         tiles += _matrix_tiles(product, sizes, all_blocks)
-    keeps_weights = product.weights.buffer.nbytes > CACHE_BYTES // 4
+    keeps_weights = WORD_BYTES * words * outputs > CACHE_BYTES // 4
     return min(tiles, key=cost)._replace(keeps_weights=keeps_weights)
 
 
