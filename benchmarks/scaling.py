@@ -74,7 +74,7 @@ def gigabyte(scheme):
     for _ in range(16):
         codes = random.integers(-127, 128, (size, size), np.int8)
         w = (
-            net.constant(codes, "float32")
+            net.constant(codes * np.float32(2e-4), "float32")
             if scheme == "float32"
             else net.constant(codes, q=(1e-4, 0))
         )

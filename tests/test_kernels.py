@@ -1,5 +1,7 @@
 """The CPU's strategies against the portable ones, on the shapes at which they change."""
 
+import re
+
 import jax
 import numpy as np
 from checking import assert_equal
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from tfl2jax.kernels import PORTABLE, TUNED_CPU, Factor, Window
+from tfl2jax.kernels import PORTABLE, TUNED_CPU, Factor, Window, unchanged
 
 seeds = st.integers(0, 2**16).map(np.random.default_rng)
 
@@ -76,3 +78,15 @@ def test_long_sums(shape, axes):
     x, axes = factor(np.random.default_rng(0), "int8", shape).values, tuple(sorted(axes))
     sums = jax.jit(lambda x: TUNED_CPU.reduce(x, axes, lax.add, np.int32(0)))(x)
     assert_equal(sums, np.asarray(x.sum(axes, np.int32)))
+
+
+def test_no_derivative_of_a_convolution_lies_in_a_branch():
+    """XLA:CPU only brings the convolutions of the main computation into its fast layout."""
+
+    def loss(x, w):
+        window = Window((3, 3), (1, 1), (1, 1), "SAME")
+        return TUNED_CPU.convolve(Factor(x), Factor(w), None, window, unchanged).sum()
+
+    x, w = np.ones((2, 16, 16, 16), np.float32), np.ones((16, 3, 3, 16), np.float32)
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(x, w).compile().as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}

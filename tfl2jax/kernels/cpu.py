@@ -24,6 +24,7 @@ from tfl2jax.kernels.portable import (
     unchanged,
 )
 from tfl2jax.kernels.windows import Window
+from tfl2jax.quant.encoding import straight_through
 
 _DEEP_ENOUGH = 16
 """With fewer input channels, patches and a matrix product beat XLA's convolution."""
@@ -136,16 +137,16 @@ class CpuKernels(Kernels):
         fold, compute = self.strategy(window, depth, outputs, (height, width), x.is_float)
         plain = functools.partial(super().convolve, x, w, bias, window, finish)
         x, w = x.signed(), portable.outputs_last(w.signed())
-
-        def folded() -> Array:
-            sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
-            return self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
-
+        sums = compute(x, _fold_filter(w, fold, window.strides[1]), window, fold)
+        folded = self._unfolded(finish(add_bias(sums, fold_zero_point(x, w, bias))), fold, width)
         if fold == 1 or not x.is_float:
-            return folded()
-        # A weight of zero would carry a NaN or an infinity to pixels whose window lacks it.
-        is_finite = jnp.isfinite(lax.stop_gradient(x.values).sum())
-        return lax.cond(_for_the_whole_batch(is_finite), folded, plain)
+            return folded
+        # A weight of zero carries a NaN or an infinity to pixels whose window lacks it. Derivatives
+        # stay out of the branches, where XLA would compute their convolutions by plain loops.
+        is_finite = _for_the_whole_batch(jnp.isfinite(lax.stop_gradient(x.values).sum()))
+        kept = lax.stop_gradient(folded)
+        mended = lax.cond(is_finite, lambda: kept, lambda: lax.stop_gradient(plain()))
+        return straight_through(mended, folded)
 
     def strategy(
         self, window: Window, depth: int, outputs: int, positions: Sequence[int], is_float: bool

@@ -11,7 +11,7 @@ from tfl2jax.ir import code_range
 from tfl2jax.ops.facts import ELEMENTWISE
 from tfl2jax.ops.registry import Require, moves, op
 from tfl2jax.quant import Blocks, Encoding, Output, Quantized, floats
-from tfl2jax.quant.encoding import unfused, without_gradient
+from tfl2jax.quant.encoding import straight_through, unfused, without_gradient
 from tfl2jax.quant.fixed_point import round_away
 
 _CODES = "q|qint2|qint4|quint4|qint32"
@@ -102,13 +102,6 @@ def fake_quantize(x: Array, *, min: float, max: float, num_bits: int, narrow_ran
     clipped = floats.without_nan(x, low).clip(low, high)
     rounded = unfused(round_away((clipped - low) * (1 / scale)) * scale) + low
     return straight_through(rounded, clipped)
-
-
-def straight_through(value: Array, smooth: Array) -> Array:
-    """`value`, with the gradient of `smooth`."""
-    if namespace(smooth) is np:
-        return value
-    return lax.stop_gradient(value) + (smooth - lax.stop_gradient(smooth))
 
 
 @op("CUSTOM:NumericVerify", "q, float32 -> float32")

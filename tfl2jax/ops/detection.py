@@ -10,13 +10,12 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, varying_like
-from tfl2jax.ops.conversions import straight_through
 from tfl2jax.ops.heaps import Heap, partial_sort
 from tfl2jax.ops.ranking import first_largest, ranked
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.schemes import Operand
 from tfl2jax.quant import Quantized, floats
-from tfl2jax.quant.encoding import unfused
+from tfl2jax.quant.encoding import straight_through, unfused
 
 _GONE = np.float32(-np.inf)
 

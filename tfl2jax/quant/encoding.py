@@ -58,6 +58,15 @@ def _refuse(*_: Any) -> Any:
     )
 
 
+def straight_through(value: Array, smooth: Array) -> Array:
+    """`value`, with the derivative of `smooth`, which has its shape and type."""
+    return _straight_through(value, smooth) if is_traced(smooth) else value
+
+
+_straight_through = jax.custom_jvp(lambda value, _: value)
+_straight_through.defjvp(lambda pair, tangents: (_straight_through(*pair), tangents[1]))
+
+
 def unfused(product: Array) -> Array:
     """Keeps the compiler from joining a product with the next sum, which would skip a rounding."""
     # XLA flushes such values anyway. A test for NaN would not do: the compiler can rule that out.
