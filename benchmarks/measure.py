@@ -40,8 +40,18 @@ def _as_streams(steps):
 
 
 def _first_stream(model, calls):
-    outputs = as_tuple(_scan_streams(model)(*_as_streams(running.stacked(calls))))
-    return running.unstacked(tuple(x[0] for x in outputs))
+    """Drops the other streams at each step, since all their inner tensors would not fit."""
+
+    def step(states, inputs):
+        outputs, states = jax.vmap(model.step)(states, *map(_for_each_stream, inputs))
+        return states, jax.tree.map(lambda x: x[0], outputs)
+
+    states = jax.tree.map(_for_each_stream, model.init_state())
+    return running.unstacked(jax.lax.scan(step, states, running.stacked(calls))[1])
+
+
+def _for_each_stream(x):
+    return jax.lax.broadcast(x, [STREAMS])
 
 
 WAYS = {
