@@ -1,16 +1,20 @@
 """Values are NumPy arrays while they are known, and JAX's once they depend on an input."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 T = TypeVar("T")
+
+_ALIGNMENT = 64
 
 Array: TypeAlias = jax.Array | Any
 """JAX's or NumPy's. Uses are checked against JAX's interface, which NumPy's arrays also have."""
@@ -37,6 +41,12 @@ def traced_once(function: Callable[..., Array]) -> Callable[..., Array]:
     """For a few steps that most ops repeat: JAX then records one call, which is much quicker."""
     jitted = jax.jit(function)
     return lambda *values: (jitted if is_traced(*values) else function)(*values)
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """XLA:CPU uses such an array in place, where it would copy any other."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from tfl2jax import extension
-from tfl2jax.arrays import Array, namespace
+from tfl2jax.arrays import Array, aligned_empty, namespace
 from tfl2jax.codegen import winograd
 from tfl2jax.codegen.expressions import WORD_BYTES
 from tfl2jax.codegen.schedule import BYTE_BIAS
@@ -215,4 +215,6 @@ def _packed(filters: Array, lanes: int) -> Array:
     if xp is not np:
         return blocks.swapaxes(2, 3)
     words = np.ascontiguousarray(blocks).view(np.uint32)  # NumPy moves whole words much faster.
-    return np.ascontiguousarray(words.swapaxes(2, 3)).view(filters.dtype)
+    packed = aligned_empty(words.swapaxes(2, 3).shape, words.dtype)
+    packed[...] = words.swapaxes(2, 3)
+    return packed.view(filters.dtype)

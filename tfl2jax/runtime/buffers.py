@@ -9,11 +9,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, aligned_empty
 from tfl2jax.errors import InputError
 from tfl2jax.model.plan import Plan
 
-_ALIGNMENT = 64
 _STAGING = threading.local()
 
 
@@ -21,12 +20,6 @@ def put(value: Array, device: Any) -> Array:
     """Puts a value on a device now, even inside a trace, with all its bits and uncommitted."""
     with jax.ensure_compile_time_eval(), jax.enable_x64(True), jax.default_device(device):
         return jax.device_put(value)
-
-
-def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """XLA:CPU uses such an array in place, where it would copy any other."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def staged(inputs: Any, used: int, capacity: int) -> Any:

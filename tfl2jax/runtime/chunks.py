@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from tfl2jax import threads
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, aligned_empty
 from tfl2jax.calling import batching, datasets
 from tfl2jax.calling.datasets import Batch, count_of, sliced
 from tfl2jax.model.plan import Evaluation, Plan
@@ -171,7 +171,7 @@ def concatenate(plan: Plan, parts: Iterable[Arrays], total: int | None = None) -
     joined: Arrays = []
     start = 0
     for part in filter(None, parts):
-        joined = joined or [buffers.aligned_empty((total, *x.shape[1:]), x.dtype) for x in part]
+        joined = joined or [aligned_empty((total, *x.shape[1:]), x.dtype) for x in part]
         for place, (whole, x) in enumerate(zip(joined, part, strict=True)):
             if x.shape[1:] != whole.shape[1:]:
                 what = f"the output {plan.outputs[place].key!r}"
