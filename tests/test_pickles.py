@@ -64,7 +64,7 @@ def test_pickles_of_the_first_release_run_save_and_pickle_again(name, tmp_path):
 @needs_shared
 def test_a_pickle_of_the_first_release_maps_with_a_fresh_load():
     old = pickle.loads((STORED / "trained.pickle").read_bytes())
-    fresh = tfl2jax.load(DIGITS, arithmetic="float")
+    fresh = tfl2jax.load(DIGITS, arithmetic="float", backends="cpu")
     assert_same_params(jax.tree.map(lambda _, leaf: leaf, fresh, old), old.params)
 
 
