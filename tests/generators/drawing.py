@@ -37,7 +37,8 @@ def generates(ops, kinds):
 def seeds(key, weight=1):
     """Fixed ones, which differ by generator. `--hypothesis-profile=thorough` asks for more."""
     first = zlib.crc32(repr(key).encode()) // 2
-    for seed in range(first, first + int(weight * settings().max_examples) // 15):
+    count = max(int(weight * settings().max_examples) // 15, 1)
+    for seed in range(first, first + count):
         print("seed", seed)  # Shown if the test fails.
         yield seed
 
