@@ -16,10 +16,12 @@ import numpy as np
 from tfl2jax import backends, formats
 from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import FormatError
+from tfl2jax.ir import TensorId
 from tfl2jax.model import blueprint as blueprints
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.plan import Plan, Settings
 from tfl2jax.options import Options
+from tfl2jax.passes.carry import Carried
 
 VERSION = 1
 
@@ -63,6 +65,10 @@ def _reduce_entry_point(plan: Plan) -> tuple[Any, ...]:
             "outputs": settings.outputs,
             "float_io": settings.float_io,
             "strict_shapes": settings.strict_shapes,
+            "carry": [
+                (name, list(map(tuple, inputs)), list(map(tuple, outputs)))
+                for name, inputs, outputs in settings.carry
+            ],
             "backends": [*pinned, backend.id],
             "options": settings.options.as_dict(),
         },
@@ -79,6 +85,10 @@ def restore_entry_point(file: Any, arguments: dict[str, Any]) -> Any:
         outputs=arguments["outputs"],
         float_io=arguments["float_io"],
         strict_shapes=arguments["strict_shapes"],
+        carry=tuple(
+            Carried(name, *(tuple(TensorId(*at) for at in side) for side in sides))
+            for name, *sides in arguments.get("carry", ())
+        ),
     )
     return Plan(file, settings)
 

@@ -7,8 +7,8 @@ from tfl2jax.api import effects
 from tfl2jax.api.model import Model
 from tfl2jax.backends import choose
 from tfl2jax.errors import BackendError
-from tfl2jax.model import blueprint, files
-from tfl2jax.model.plan import OutputNames, Plan, Settings, find_outputs
+from tfl2jax.model import blueprint, files, pairing
+from tfl2jax.model.plan import OutputNames, Plan, Settings, find_outputs, find_signature
 from tfl2jax.options import Options, backend_list
 from tfl2jax.passes import validate
 from tfl2jax.passes.custom import CustomOps
@@ -19,6 +19,7 @@ def load(
     *,
     signature: str | None = None,
     outputs: OutputNames | None = None,
+    carry: pairing.Pairs | None = None,
     float_io: bool = False,
     arithmetic: str = "reference",
     backends: Any = None,
@@ -33,6 +34,8 @@ def load(
             vanish afterwards.
         signature: The entry point; by default the first subgraph.
         outputs: Tensor keys or indices to return instead. Only what they need is run.
+        carry: `{output: input}`, for outputs that the next call takes as inputs, such as a KV
+            cache. They become state for `step` and `scan`. `True` pairs equal signature names.
         float_io: Take and return real values, quantizing and dequantizing at the edges.
         arithmetic: Whose integers to reproduce: "reference" (LiteRT's reference kernels),
             "xnnpack" (LiteRT as it comes, on x86-64), "optimized" (the same without XNNPACK) or
@@ -54,7 +57,9 @@ def load(
         shared, weights = blueprint.split(name, file.module, arithmetic, custom_ops or {}, file)
     tensors = None if outputs is None else find_outputs(shared, signature, outputs)
     rest = parsed.without("backends")
-    plan = Plan(shared, Settings(backend, rest, signature, tensors, float_io, strict_shapes))
+    carried = pairing.find_carry(shared, find_signature(shared.stored, signature).graph, carry)
+    settings = Settings(backend, rest, signature, tensors, float_io, strict_shapes, carried)
+    plan = Plan(shared, settings)
     effects.on_plan(parsed, plan)
     return Model(plan, weights)
 

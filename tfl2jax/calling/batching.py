@@ -28,6 +28,10 @@ def _accepts(plan: Plan, place: int, shape: Sequence[int]) -> bool:
     return not plan.settings.strict_shapes or any_rank or fits(shape, tensor.declared_shape)
 
 
+def accepts_all(plan: Plan, inputs: Sequence[Input]) -> bool:
+    return all(x is None or _accepts(plan, place, x.shape) for place, x in enumerate(inputs))
+
+
 def leads_with_batch(declared: Shape) -> bool:
     return declared[:1] in ((1,), (None,))
 

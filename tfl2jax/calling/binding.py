@@ -53,7 +53,7 @@ def bind(
         Static(x) if is_static and _is_concrete(x) else x
         for x, is_static in zip(values, plan.is_static, strict=True)
     ]
-    mode = _mode(plan, inputs)
+    mode = Mode.ONCE if _carries_batch(plan, state, inputs) else _mode(plan, inputs)
     if mode is not Mode.ONCE and state is not None:
         raise InputError("A step runs one stream. For several at once, use jax.vmap(model.step).")
     return Call(mode, state, inputs)
@@ -61,6 +61,13 @@ def bind(
 
 def _is_concrete(x: Array | None) -> bool:
     return x is not None and not is_traced(x)
+
+
+def _carries_batch(plan: Plan, state: State | None, inputs: Sequence[Input]) -> bool:
+    """Shapes are tried from the initial state, which says nothing about one of another size."""
+    keys = (entry.key for entry in plan.settings.carry)
+    is_resized = state and any(state[key].shape != plan.blank_state[key].shape for key in keys)
+    return bool(is_resized) and batching.accepts_all(plan, inputs)
 
 
 def _mode(plan: Plan, inputs: Sequence[Input]) -> Mode:

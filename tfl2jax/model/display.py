@@ -4,6 +4,7 @@ import html
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tqdm import tqdm
 
@@ -24,12 +25,23 @@ def _headline(plan: Plan) -> str:
     )
 
 
+def _carried(plan: Plan) -> list[TensorSpec]:
+    """Under their keys in the state."""
+    stored = plan.blueprint.stored
+    return [
+        replace(plan.spec(entry.inputs[0]), key=entry.key, shape=entry.shape(stored))
+        for entry in plan.settings.carry
+    ]
+
+
 def as_text(plan: Plan) -> str:
     def lines(specs: Sequence[TensorSpec]) -> str:
         more = f"\n    and {len(specs) - _MOST_LINES} more" * (len(specs) > _MOST_LINES)
         return "".join(f"\n    {markup.shortened(str(s), 96)}" for s in specs[:_MOST_LINES]) + more
 
-    return f"<{_headline(plan)}\n  inputs:{lines(plan.inputs)}\n  outputs:{lines(plan.outputs)}>"
+    edges = f"inputs:{lines(plan.inputs)}\n  outputs:{lines(plan.outputs)}"
+    carried = f"\n  carried:{lines(_carried(plan))}" * bool(plan.settings.carry)
+    return f"<{_headline(plan)}\n  {edges}{carried}>"
 
 
 def as_html(plan: Plan) -> str:
@@ -42,6 +54,7 @@ def as_html(plan: Plan) -> str:
         ["", "name", "type", "quantization", "real range"],
         *(row("input", spec) for spec in plan.inputs),
         *(row("output", spec) for spec in plan.outputs),
+        *(row("carried", spec) for spec in _carried(plan)),
     ]
     counts = Counter(node.op for node in plan.graph.nodes).most_common()
     return (

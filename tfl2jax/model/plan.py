@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from tfl2jax.errors import FormatError, InputError, UnsupportedError
 from tfl2jax.evaluate import FAULT, Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
+from tfl2jax.model import pairing
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.files import naming_file
 from tfl2jax.model.keys import look_up
@@ -28,6 +30,7 @@ from tfl2jax.ops.variables import State
 from tfl2jax.options import Options
 from tfl2jax.passes import (
     calls,
+    carry,
     edges,
     inference,
     schedule,
@@ -37,6 +40,7 @@ from tfl2jax.passes import (
     validate,
     widths,
 )
+from tfl2jax.passes.carry import Carried
 
 OutputNames = str | int | Iterable[str | int]
 
@@ -49,6 +53,7 @@ class Settings:
     outputs: tuple[int, ...] | None = None
     float_io: bool = False
     strict_shapes: bool = True
+    carry: tuple[Carried, ...] = ()
 
 
 class Evaluation(NamedTuple):
@@ -66,10 +71,13 @@ class Plan:
         self.blueprint, self.settings, self.memo = blueprint, settings, Memo()
         self.signature = find_signature(blueprint.stored, settings.signature)
         module = blueprint.computed
-        entry = module.graphs[self.signature.graph]
+        entry = carry.as_variables(
+            module.graphs[self.signature.graph], self.signature, settings.carry
+        )
         if settings.outputs is not None:
             entry = replace(entry, outputs=settings.outputs)
         with naming_file(blueprint.name):
+            pairing.check(blueprint, settings.carry, strict_shapes=settings.strict_shapes)
             self.initializers = state.initializers(module)
             calls.check_nesting(module, (entry.index, *self.initializers))
             graph = schedule.schedule(module, entry, keep_all_state=settings.outputs is None)
@@ -100,6 +108,7 @@ class Plan:
         self.output_names = self._names(graph.outputs, self.signature.outputs)
         self._own_outputs = graph.outputs
         self.inputs = tuple(map(self._edge_spec, graph.inputs, self.graph.inputs))
+        self._check_carried_shapes()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan) or self.settings != other.settings:
@@ -129,6 +138,15 @@ class Plan:
                 raise UnsupportedError(f"its tensor {tensor.name!r} {feature}.")
             if tensor.type == "resource":
                 raise UnsupportedError(f"it takes or returns the variable handle {tensor.name!r}.")
+
+    def _check_carried_shapes(self) -> None:
+        """An output's shape may be missing from the file, and only known from the graph."""
+        strict = self.settings.strict_shapes
+        for entry in self.settings.carry:
+            for output, input in itertools.product(entry.outputs, entry.inputs):
+                is_missing = output.graph == self.graph.index and not self.module[output].shape
+                if is_missing and (shape := self.inferred_shapes.get(output.tensor)) is not None:
+                    pairing.check_pair(self.blueprint, output, shape, input, strict_shapes=strict)
 
     def _names(self, tensors: Sequence[int], aliases: Any) -> dict[str, int]:
         """Each key's and each signature name's position among some tensors."""
@@ -174,7 +192,7 @@ class Plan:
 
     @functools.cached_property
     def blank_state(self) -> State:
-        return dict(state.blank_state(self.module))
+        return state.blank_state(self.module) | carry.blank_state(self.module, self.settings.carry)
 
     @functools.cached_property
     def state_shapes(self) -> dict[str, list[Shape]]:
@@ -190,6 +208,8 @@ class Plan:
                 shapes[key].append((None,) * len(after))
             if has_free_batch and tensor.is_variable:
                 shapes[key].append((None, *after[1:]))
+        for entry in self.settings.carry:
+            shapes[entry.key].append(entry.shape(self.module))
         return shapes
 
     def _abstract_leaves(self) -> list[Any]:

@@ -28,12 +28,15 @@ def check_tensors(stored: Graph, graph: Graph) -> None:
     """Checks, as the file stores them, the tensors that a scheduled graph uses."""
     used = {i for n in graph.nodes for i in (*n.operands, *n.outputs, *n.intermediates)}
     for index in sorted({*used, *graph.inputs, *graph.outputs} & set(range(len(stored.tensors)))):
-        tensor = stored.tensors[index]
-        # Kernels never read the scale of a bias or an index, so converters leave anything there.
-        _refuse(tensor, quantization_fault(tensor) if tensor.dtype.itemsize <= 2 else None)
-        if not tensor.is_constant:
-            size = limits.size_in_bytes(tensor.shape, tensor.dtype)
-            limits.check(size, limits.TENSOR_BYTES, f"tensor {index} declares {{}} bytes")
+        check_tensor(stored.tensors[index], index)
+
+
+def check_tensor(tensor: Tensor, index: int) -> None:
+    # Kernels never read the scale of a bias or an index, so converters leave anything there.
+    _refuse(tensor, quantization_fault(tensor) if tensor.dtype.itemsize <= 2 else None)
+    if not tensor.is_constant:
+        size = limits.size_in_bytes(tensor.shape, tensor.dtype)
+        limits.check(size, limits.TENSOR_BYTES, f"tensor {index} declares {{}} bytes")
 
 
 def check_nodes(graph: Graph) -> None:

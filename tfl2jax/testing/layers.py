@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax.api.model import Model
+from tfl2jax.api.model import Model, plan_of
+from tfl2jax.errors import UnsupportedError
 from tfl2jax.ir import Node
 from tfl2jax.quant import Encoding
 from tfl2jax.testing.judging import Judge, Verdict
@@ -22,6 +23,11 @@ class Comparison:
     """Judges a model's outputs, and sums up every tensor's errors."""
 
     def __init__(self, model: Model, other: Oracle | str | Model):
+        if any(isinstance(x, Model) and plan_of(x).settings.carry for x in (model, other)):
+            raise UnsupportedError(
+                "A comparison of inner tensors needs the file's own inputs. Load the model without "
+                "carry=, and pass its state as inputs. For the outputs alone, pass expected=."
+            )
         self.model, self.probed = model, Probed(model)
         self.other = (
             Runtime(self.probed, other, self.probed.arithmetic)
