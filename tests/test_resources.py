@@ -103,7 +103,7 @@ def totals(x, net, op):
 def test_a_free_batch_through_slices_and_scalars(build, how, expected, is_split):
     net, data = Net(), np.float32([[1, 2], [3, 4]])
     model = tfl2jax.load(file_of(net.returning(build(net.input("float32", (None, 2)), net, how))))
-    assert bind(model._plan, [data], {}).mode == (Mode.SPLITTABLE if is_split else Mode.ONCE)
+    assert bind(model._plan, [data]).mode == (Mode.SPLITTABLE if is_split else Mode.ONCE)
     assert_equal(model(data), np.float32(expected))
 
 

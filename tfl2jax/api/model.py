@@ -13,8 +13,9 @@ import jax
 
 from tfl2jax.arrays import Array
 from tfl2jax.backends import refuse_fork
+from tfl2jax.calling.arguments import converted
 from tfl2jax.calling.binding import bind
-from tfl2jax.calling.state import checked_state
+from tfl2jax.calling.state import check_keys, checked_state
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Module
 from tfl2jax.model import display, editing, files, weights
@@ -151,14 +152,9 @@ class Model:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One output as an array, or several as a tuple that also answers to their names."""
         refuse_fork()
-        plan, runner = self._plan, self._runner
-        if not named and (results := runner.repeat(inputs)):
-            return plan.result(results)
         self._refuse_streaming()
-        call = bind(plan, inputs, named)
-        results = runner.run(call).results
-        runner.remember(inputs, call)
-        return plan.result(results)
+        plan = self._plan
+        return plan.result(self._runner.once(None, converted(plan, inputs, named)).results)
 
     def init_state(self) -> State:
         """The state before the first step; empty for a file that has none."""
@@ -167,16 +163,16 @@ class Model:
     def step(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
         """One call's outputs, and the state after it."""
         refuse_fork()
-        state = checked_state(self._plan, state)
-        call = bind(self._plan, inputs, named, state if self.stateful else None)
-        results, after, _ = self._runner.run(call)
-        return self._plan.result(results), after or state
+        plan = self._plan
+        check_keys(plan, state)
+        results, after, _ = self._runner.once(state, converted(plan, inputs, named))
+        return plan.result(results), after or {}
 
     def scan(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:
         """`step` over inputs `[T, *shape]`: the stacked outputs, and the last state."""
         refuse_fork()
         state = checked_state(self._plan, state)
-        call = bind(self._plan, inputs, named, state, are_steps=True)
+        call = bind(self._plan, converted(self._plan, inputs, named), state, are_steps=True)
         results, after, _ = self._runner.run(call)
         return self._plan.result(results), after or state
 

@@ -1,7 +1,6 @@
 """Matches a call's arguments to a model's inputs, and checks their types."""
 
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +13,6 @@ from tfl2jax.ir import code_range
 from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.specs import TensorSpec
-from tfl2jax.model.static import Input
 
 _RANGE_CHECK_VALUES = 4096
 
@@ -43,7 +41,17 @@ def in_order(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) ->
     return values
 
 
-def kinds_of(values: Sequence[Any]) -> tuple[Any, ...] | None:
+def converted(
+    plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]
+) -> list[Array | None]:
+    """A call's arguments in order, and in the inputs' types. Their shapes are still unchecked."""
+    return [
+        None if value is None else convert(plan, place, value)
+        for place, value in enumerate(in_order(plan, positional, named))
+    ]
+
+
+def kinds_of(values: Iterable[Any]) -> tuple[Any, ...] | None:
     """All that decides how concrete arrays are passed, if that is what they are."""
     kinds: list[Any] = []
     for x in values:
@@ -51,15 +59,11 @@ def kinds_of(values: Sequence[Any]) -> tuple[Any, ...] | None:
             kinds += x.shape, x.dtype
         elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
             kinds += x.shape, x.dtype, x.sharding
+        elif x is None:
+            kinds.append(None)
         else:
             return None
     return tuple(kinds)
-
-
-def need_no_checks(plan: Plan, positional: Sequence[Any], inputs: Sequence[Input]) -> bool:
-    """Whether arguments of these kinds go to the program as they are, whatever their values."""
-    is_unchanged = len(positional) == len(inputs) and all(map(operator.is_, positional, inputs))
-    return is_unchanged and kinds_of(positional) is not None and not any(plan.is_real_edge)
 
 
 def convert(plan: Plan, place: int, value: Any, *, check_range: bool = True) -> Array:

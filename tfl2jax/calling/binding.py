@@ -1,13 +1,13 @@
-"""From a caller's arguments to checked inputs, statics and a mode."""
+"""From a call's values to checked inputs, statics and a mode."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
-from tfl2jax.calling import arguments, batching
+from tfl2jax.calling import batching
 from tfl2jax.errors import InputError
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.static import Input, Static
@@ -37,16 +37,12 @@ class Call(NamedTuple):
 
 def bind(
     plan: Plan,
-    positional: Sequence[Any],
-    named: Mapping[str, Any],
+    values: Sequence[Array | None],
     state: State | None = None,
     *,
     are_steps: bool = False,
 ) -> Call:
-    values = [
-        None if value is None else arguments.convert(plan, place, value)
-        for place, value in enumerate(arguments.in_order(plan, positional, named))
-    ]
+    """From the values that `arguments.converted` gives."""
     if are_steps:
         return _as_steps(plan, state, values)
     inputs = [

@@ -15,13 +15,17 @@ from tfl2jax.ops.variables import State
 
 def checked_state(plan: Plan, state: Any) -> State:
     """The caller's state, provided that it is one of this model's."""
+    check_keys(plan, state)
+    return {key: _checked_entry(plan, key, value) for key, value in state.items()}
+
+
+def check_keys(plan: Plan, state: Any) -> None:
     blank = plan.blank_state
     if not isinstance(state, dict) or state.keys() != blank.keys():
         raise InputError(
             f"The first argument must be this model's state, a dict of {len(blank)} arrays. Start "
             "with state = model.init_state(), and pass on the state that each step returns."
         )
-    return {key: _checked_entry(plan, key, value) for key, value in state.items()}
 
 
 def _checked_entry(plan: Plan, key: str, value: Any) -> Array:

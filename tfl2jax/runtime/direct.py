@@ -53,12 +53,14 @@ class Direct:
             for x in buffers.narrowed(self.plan, results)
         ]
 
-    def shortcut(self, inputs: Sequence[Input]) -> Program | None:
+    def shortcut(self, state: State | None, inputs: Sequence[Input]) -> Program | None:
         """The program of a call that has just run, if later ones like it need nothing but that."""
         if self._cuts or self.plan.needs_64_bits:
             return None
-        trace = self._trace(self._whole, None, inputs)
-        return None if trace.faults else trace.single
+        trace = self._trace(self._whole, state, inputs)
+        if not trace.faults:
+            return trace.single
+        return lambda *arguments: _unless_faulty(trace.single(*arguments), trace.faults)
 
     @per_shapes
     def loops(self, state: State | None, sample: Sequence[Input]) -> Sequence[Loop]:
@@ -108,9 +110,13 @@ class Direct:
         else:
             trace = self._trace(segment, state, inputs)
             evaluation, faults = trace.single(state, inputs), trace.faults
-        if evaluation.fault is not None and (number := int(jax.device_get(evaluation.fault))):
-            raise InputError(faults[number - 1])
-        return evaluation
+        return _unless_faulty(evaluation, faults)
+
+
+def _unless_faulty(evaluation: Evaluation, faults: Sequence[str]) -> Evaluation:
+    if evaluation.fault is not None and (number := int(jax.device_get(evaluation.fault))):
+        raise InputError(faults[number - 1])
+    return evaluation
 
 
 def _fetched(segment: Segment, index: int, value: Any) -> Input:

@@ -1,7 +1,8 @@
 """Sends a bound call its way: traced, direct, or in chunks."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.calling import arguments, batching, datasets
-from tfl2jax.calling.binding import Call, Mode
+from tfl2jax.calling.binding import Call, Mode, bind
+from tfl2jax.calling.state import checked_state
 from tfl2jax.model import weights
 from tfl2jax.model.memo import MOST_SHAPES
 from tfl2jax.model.plan import Evaluation, Plan
@@ -45,18 +47,33 @@ class Runner:
             evaluation = Evaluation(chunks.map_batch(self.direct, batch), None, None)
         return evaluation._replace(results=self.direct.on_device(evaluation.results))
 
-    def repeat(self, positional: Sequence[Any]) -> list[Array] | None:
-        """The results, if arguments of these kinds have been remembered."""
-        program = self._shortcuts.get(arguments.kinds_of(positional))
-        return program(None, list(map(weights.snapshot, positional))).results if program else None
-
-    def remember(self, positional: Sequence[Any], call: Call) -> None:
-        """After a call has run, lets later ones like it go straight to its program."""
-        is_plain = call.mode is Mode.ONCE and self._is_direct(call)
-        if is_plain and arguments.need_no_checks(self.plan, positional, call.inputs):
+    def once(self, state: State | None, values: Sequence[Array | None]) -> Evaluation:
+        """A plain call, or with a state a step. One like an earlier one goes to its program."""
+        plan, kinds = self.plan, _kinds_of(state, values)
+        if program := self._shortcuts.get(kinds):
+            inputs = list(map(weights.snapshot, values))
+            return _passing_on(state, program(state if plan.stateful else None, inputs))
+        checked = None if state is None else checked_state(plan, state)
+        call = bind(plan, values, checked if plan.stateful else None)
+        evaluation = self.run(call)
+        if kinds and self._went_as_given(state, values, call):
             if len(self._shortcuts) >= MOST_SHAPES:
                 self._shortcuts.clear()
-            self._shortcuts[arguments.kinds_of(positional)] = self.direct.shortcut(call.inputs)
+            self._shortcuts[kinds] = self.direct.shortcut(call.state, call.inputs)
+        return _passing_on(checked, evaluation)
+
+    def _went_as_given(self, state: State | None, values: Sequence[Any], call: Call) -> bool:
+        """Whether arguments of these kinds reach one program as they are, whatever they hold."""
+        blank = self.plan.blank_state
+        return (
+            call.mode is Mode.ONCE
+            and self._is_direct(call)
+            and all(map(operator.is_, values, call.inputs))
+            and all(
+                isinstance(x, jax.Array) and x.dtype == blank[key].dtype
+                for key, x in (state or {}).items()
+            )
+        )
 
     def initial_state(self) -> State:
         return {
@@ -83,3 +100,15 @@ class Runner:
             return evaluation
         results = batching.drop_batch_axes(self.plan, batching.one_of(steps), evaluation.results)
         return evaluation._replace(results=results)
+
+
+def _passing_on(state: State | None, evaluation: Evaluation) -> Evaluation:
+    """An entry point without state leaves that of the file's others as it was."""
+    if state and evaluation.state is None:
+        return evaluation._replace(state=dict(state))
+    return evaluation
+
+
+def _kinds_of(state: State | None, values: Sequence[Array | None]) -> Hashable:
+    kinds = arguments.kinds_of(values if state is None else [*values, *state.values()])
+    return None if kinds is None else (kinds, None if state is None else tuple(state))
