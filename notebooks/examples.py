@@ -25,6 +25,14 @@ def digits_as_circle():
     return formats.write(replace(formats.read(DIGITS.read_bytes()), dialect="circle"))
 
 
+def running_sum():
+    """A model with explicit state: `after = before + sample`, and `size = abs(after)`."""
+    sample, before, after, size = range(4)
+    tensors = tuple(Tensor(name, "float32", (1,)) for name in "sample before after size".split())
+    nodes = Node("ADD", (before, sample), (after,)), Node("ABS", (after,), (size,))
+    return formats.write(Module((Graph(tensors, nodes, (sample, before), (size, after)),)))
+
+
 def loudness_meter():
     """A streaming model: `level = 0.9 * level + 0.1 * abs(sample)`, with `level` a variable."""
     handle, sample, old, size, kept, added, level, keep, gain = range(9)
