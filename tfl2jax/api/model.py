@@ -153,8 +153,7 @@ class Model:
         """One output as an array, or several as a tuple that also answers to their names."""
         refuse_fork()
         self._refuse_streaming()
-        plan = self._plan
-        return plan.result(self._runner.once(None, converted(plan, inputs, named)).results)
+        return self._plan.result(self._runner.once(None, inputs, named).results)
 
     def init_state(self) -> State:
         """The state before the first step; empty for a file that has none."""
@@ -165,7 +164,7 @@ class Model:
         refuse_fork()
         plan = self._plan
         check_keys(plan, state)
-        results, after, _ = self._runner.once(state, converted(plan, inputs, named))
+        results, after, _ = self._runner.once(state, inputs, named)
         return plan.result(results), after or {}
 
     def scan(self, state: State, /, *inputs: Any, **named: Any) -> tuple[Any, State]:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ class Runner:
         self.plan, self.leaves = plan, leaves
         self.has_traced_leaves = is_traced(*leaves)
         self.direct = Direct(plan, leaves)
+        self._checks_ranges = any(plan.is_real_edge)
         self._shortcuts: dict[Any, Program | None] = {}
         """By the kinds of arguments that have passed every check as they were."""
 
@@ -47,16 +48,29 @@ class Runner:
             evaluation = Evaluation(chunks.map_batch(self.direct, batch), None, None)
         return evaluation._replace(results=self.direct.on_device(evaluation.results))
 
-    def once(self, state: State | None, values: Sequence[Array | None]) -> Evaluation:
+    def once(
+        self, state: State | None, positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> Evaluation:
         """A plain call, or with a state a step. One like an earlier one goes to its program."""
-        plan, kinds = self.plan, _kinds_of(state, values)
-        if program := self._shortcuts.get(kinds):
-            inputs = list(map(weights.snapshot, values))
-            return _passing_on(state, program(state if plan.stateful else None, inputs))
-        checked = None if state is None else checked_state(plan, state)
-        call = bind(plan, values, checked if plan.stateful else None)
+        plan, values, program = self.plan, positional, None
+        of_state = None if state is None else (tuple(state), arguments.kinds_of(state.values()))
+        if not (named or self._checks_ranges):  # Arrays of the right types need no converting.
+            program = self._shortcuts.get((arguments.kinds_of(values), of_state))
+        if not program:
+            values = arguments.converted(plan, positional, named)
+            kinds = arguments.kinds_of(values), of_state
+            if not (program := self._shortcuts.get(kinds)):
+                return self._first_of_its_kind(state, values, kinds)
+        inputs = list(map(weights.snapshot, values))
+        return _passing_on(state, program(state if plan.stateful else None, inputs))
+
+    def _first_of_its_kind(
+        self, state: State | None, values: Sequence[Array | None], kinds: Hashable
+    ) -> Evaluation:
+        checked = None if state is None else checked_state(self.plan, state)
+        call = bind(self.plan, values, checked if self.plan.stateful else None)
         evaluation = self.run(call)
-        if kinds and self._went_as_given(state, values, call):
+        if self._went_as_given(state, values, call):
             if len(self._shortcuts) >= MOST_SHAPES:
                 self._shortcuts.clear()
             self._shortcuts[kinds] = self.direct.shortcut(call.state, call.inputs)
@@ -68,9 +82,10 @@ class Runner:
         return (
             call.mode is Mode.ONCE
             and self._is_direct(call)
+            and arguments.kinds_of(values) is not None
             and all(map(operator.is_, values, call.inputs))
             and all(
-                isinstance(x, jax.Array) and x.dtype == blank[key].dtype
+                isinstance(x, jax.Array) and not is_traced(x) and x.dtype == blank[key].dtype
                 for key, x in (state or {}).items()
             )
         )
@@ -107,8 +122,3 @@ def _passing_on(state: State | None, evaluation: Evaluation) -> Evaluation:
     if state and evaluation.state is None:
         return evaluation._replace(state=dict(state))
     return evaluation
-
-
-def _kinds_of(state: State | None, values: Sequence[Array | None]) -> Hashable:
-    kinds = arguments.kinds_of(values if state is None else [*values, *state.values()])
-    return None if kinds is None else (kinds, None if state is None else tuple(state))
