@@ -10,11 +10,11 @@ import jax
 import numpy as np
 import pytest
 
-from tfl2jax.codegen import Region, arena, assembly, drivers, programs, targets, usable_target
+from tfl2jax.codegen import Region, arena, loader, programs, targets, usable_target
 
 PAGE = mmap.PAGESIZE
 _PROT_NONE = 0
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 7)
 
 TARGETS = [target for target in targets.TARGETS if target.features <= targets.host_features()]
 needs_target = pytest.mark.skipif(not targets.best(), reason="no code is generated for this CPU")
@@ -90,10 +90,10 @@ def _outputs(program, compiled, scratch, base, operands, *, at_end, litter):
     for part in (*outputs, *scratch.parts):
         part[:] = litter
     pointers = np.uintp([part.ctypes.data for part in buffers.parts])
-    engine = assembly.linked(*compiled.objects)
-    run = _Entry(engine.get_function_address(drivers.ENTRY))
+    linked, run = loader.Linked(compiled.table, compiled.kernels), _Entry(loader.start().run)
+    memory = pointers.ctypes.data, base.ctypes.data
     for done in range(2):
-        run(pointers.ctypes.data, base.ctypes.data, done * compiled.tile, done)
+        run(linked.table, linked.kernels, *memory, done * compiled.tile, done, 0)
     for part, values in zip(buffers.parts, given, strict=False):
         assert np.array_equal(part, values), "an operand was written to"
     return [part.view(x.dtype) for part, x in zip(outputs, program.outputs, strict=True)]

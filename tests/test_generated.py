@@ -24,7 +24,7 @@ from guarding import (
 
 import tfl2jax
 from tfl2jax import limits
-from tfl2jax.codegen import calls, operands, regions, targets, tiling, winograd
+from tfl2jax.codegen import calls, operands, regions, targets, teams, tiling, winograd
 from tfl2jax.kernels import PORTABLE, Factor, Window, unchanged
 from tfl2jax.profiles import PROFILES
 from tfl2jax.testing.parity import as_tuple
@@ -44,6 +44,7 @@ def as_if_large():
         mock.patch.object(operands, "_LARGEST_BUNDLED", 0),
         mock.patch.object(tiling, "CACHE_BYTES", 2**10),
         mock.patch.object(calls, "_WORTH_A_THREAD", 1),
+        mock.patch.multiple(teams, WORTH_A_SEAT=1, _WORTH_A_PART=8),
     ):
         yield
 

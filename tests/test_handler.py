@@ -13,7 +13,7 @@ from checking import assert_equal, output_of, start_python
 from guarding import TARGETS, generated, needs_target, traced_programs
 
 import tfl2jax
-from tfl2jax.codegen import assembly, loader, programs, selftest
+from tfl2jax.codegen import assembly, loader, selftest
 from tfl2jax.testing import samples
 
 pytestmark = needs_target
@@ -40,7 +40,7 @@ def live_programs():
 
 
 def test_a_failed_self_test_gives_the_portable_rules_and_one_warning(batch, monkeypatch, request):
-    def refuse(_):
+    def refuse(*_):
         raise OSError("memory may not be executed")
 
     x, expected = batch
@@ -107,19 +107,6 @@ def test_code_comes_back_from_the_persistent_cache(batch, tmp_path):
     first, second = (output_of(start_python(code, model, data, **environment)) for _ in range(2))
     assert first.count("cache_misses") >= 2
     assert second.count("cache_hits") >= 2 and "cache_misses" not in second
-
-
-def test_an_object_too_large_for_the_cache_still_runs(monkeypatch):
-    def padded(*arguments, object_code=assembly.object_code):
-        compiled.append(arguments)
-        return object_code(*arguments) + bytes(programs._KEPT_CODE_BYTES)
-
-    loader.start()
-    compiled = []
-    monkeypatch.setattr(assembly, "object_code", padded)
-    x = np.arange(1231, dtype=np.int32)
-    assert_equal(on_the_cpu(lambda x: x * x)(x), x * x)
-    assert compiled
 
 
 @pytest.mark.parametrize("axes", [(0,), (0, 3), (3, 0)])

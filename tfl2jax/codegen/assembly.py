@@ -162,7 +162,9 @@ class Function:
         self.forget()
 
     @contextlib.contextmanager
-    def loop(self, count: Value | int, carried: list[Value] | None = None) -> Iterator[Value | int]:
+    def loop(
+        self, count: Value | int, carried: list[Value] | None = None, first: Value | None = None
+    ) -> Iterator[Value | int]:
         """Yields the index, and runs at least once. The body replaces the entries of `carried`."""
         if count == 1:
             yield 0
@@ -172,7 +174,7 @@ class Function:
             self._block,
             self._label(),
             self._label(),
-            [literal(0), *carried],
+            [first or literal(0), *carried],
         )
         self.do(f"br label %{body}")
         self._enter(body)
@@ -184,8 +186,8 @@ class Function:
         yield phis[0]
         following = self.binary("add nuw nsw", phis[0], 1)
         self._lines[top:top] = [
-            f"{phi.name} = phi {phi.type} [{first.name}, %{before}], [{last.name}, %{self._block}]"
-            for phi, first, last in zip(phis, starts, [following, *carried], strict=True)
+            f"{phi.name} = phi {phi.type} [{start.name}, %{before}], [{last.name}, %{self._block}]"
+            for phi, start, last in zip(phis, starts, [following, *carried], strict=True)
         ]
         self.do(f"br {self.binary('icmp eq', following, count)}, label %{after}, label %{body}")
         self._enter(after)
@@ -225,14 +227,14 @@ def _machine(features: Iterable[str] = ()) -> Any:
     return llvm.Target.from_default_triple().create_target_machine("", enabled, opt=2, jit=True)
 
 
+_kept_machine = functools.cache(_machine)
+"""An engine would take over its machine, and free it."""
+
+
 def object_code(text: str, features: Iterable[str] = ()) -> bytes:
     """The text is already in the form that it should run in, so no optimizer sees it."""
-    with (
-        llvm.create_context() as context,
-        llvm.parse_assembly(text, context) as module,
-        _machine(features) as machine,
-    ):
-        return bytes(machine.emit_object(module))
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        return bytes(_kept_machine(frozenset(features)).emit_object(module))
 
 
 def linked(*objects: bytes) -> Any:

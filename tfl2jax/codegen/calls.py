@@ -16,8 +16,8 @@ from tfl2jax.codegen.equations import Value
 from tfl2jax.codegen.programs import Program
 from tfl2jax.codegen.views import Shape
 
-_WORTH_A_THREAD = 2**17
-"""Waking one takes about as long as passing so many bytes through a program."""
+_WORTH_A_THREAD = 2**16
+"""Waking one takes about so many cycles."""
 _SHARES_CORES = contextvars.ContextVar("shares_cores", default=False)
 
 
@@ -91,13 +91,14 @@ def _target(
     *, program: Program, batch: Shape, is_batched: Sequence[bool], threads: int, **_: Any
 ) -> tuple[str, bytes]:
     loader.start()
-    threads = 1 if _SHARES_CORES.get() else threads
     samples = math.prod(batch)
-    worthwhile = samples * program.traffic // _WORTH_A_THREAD
-    threads = max(min(threads, worthwhile), 1)
-    samples_per_thread = max(samples // threads, 1)
-    compiled = program.compile(program.tile(samples_per_thread, is_batched), is_batched)
-    return loader.TARGET, loader.attribute(compiled, samples, threads)
+    worthwhile = int(samples * program.cycles // _WORTH_A_THREAD)
+    threads = 1 if _SHARES_CORES.get() else max(min(threads, worthwhile), 1)
+    if 0 < samples < threads:
+        compiled, threads = program.compile(samples, is_batched, team=threads), 1
+    else:
+        compiled = program.compile(program.tile(samples // threads or 1, is_batched), is_batched)
+    return loader.TARGET, loader.attribute(compiled, samples, threads, is_long=worthwhile > 1)
 
 
 _generated = extension.foreign_call("generated", _results, _batch, _target)

@@ -1,29 +1,33 @@
-"""The function that calls a program's kernels in turn, for a tile of samples."""
+"""The table of a program's calls, for a tile of samples. `interpreter.py` has its format."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import Future
 from typing import NamedTuple
 
-from tfl2jax.codegen import arena, assembly, loops, nests
-from tfl2jax.codegen.assembly import Function, Value
-from tfl2jax.codegen.loops import Index
+import numpy as np
+
+from tfl2jax.codegen import arena, objects, teams
 from tfl2jax.codegen.operands import Operands
-from tfl2jax.codegen.schedule import Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Buffer
 
-ENTRY = "run"
-"""`void run(void **buffers, void *arena, int64 first_sample, int64 tiles_done_in_this_arena)`"""
-
-_MODULE_CHARACTERS = 2**17
-"""LLVM compiles one module while Python writes the next."""
+ARENA = -1
+"""Stands where an operand would have the place of a given buffer."""
 
 
 class Call(NamedTuple):
-    step: Step
     operands: Operands
     bundled_at: int
     """Where its small constants start among the program's."""
+    spans: dict[Buffer, int]
+    """How many bytes of each buffer it touches. Its destination comes first."""
+    cycles: float
+    """Roughly, for one sample."""
+
+    @property
+    def destination(self) -> Buffer:
+        return next(iter(self.spans))
 
 
 class Phase(NamedTuple):
@@ -40,7 +44,7 @@ class Phase(NamedTuple):
 
 
 class Driver:
-    """`given` are the buffers that follow the bundled constants in its first argument."""
+    """`given` are the buffers that follow the bundled constants among a call's operands."""
 
     def __init__(
         self, phases: Sequence[Phase], given: Sequence[Buffer], varying: Set[Buffer], target: Target
@@ -49,79 +53,50 @@ class Driver:
         self._places = {buffer: place for place, buffer in enumerate(given, 1)}
         self._varying, self._tiled = varying, varying - _used_in_one_turn(self._phases)
         self.arena = self._layout()
-        self._code = Function("ptr", "ptr", "i64", "i64")
-        self._names: dict[str, tuple[str, str]] = {}
-        """Each kernel's, with its declaration, by its definition."""
-        self._pending: dict[str, str] = {}
-        """The definitions for the next module, by name."""
-        self._declarations: set[str] = set()
+        self.kernels: dict[str, Future[bytes]] = {}
+        """Those that the table names, in the order of their numbers."""
+        self._numbers: dict[str, int] = {}
 
     def _layout(self) -> arena.Arena:
         """What a turn leaves for a later phase, or has from an earlier one, outlasts the loop."""
         tile = max((phase.samples * phase.turns for phase in self._phases), default=1)
         uses: list[list[Buffer]] = []
         for phase in self._phases:
-            used = [x for own in phase.scratch for x in own]
+            scratch = phase.scratch
+            used = [x for own in scratch for x in own]
             lasting = [x for x in used if x in self._tiled] if phase.turns > 1 else []
-            uses += [lasting, *phase.scratch, lasting]
+            uses += [lasting, *scratch, lasting]
         sizes = {x: x.nbytes * (tile if x in self._tiled else 1) for used in uses for x in used}
         shared = [x for x in sizes if x not in self._varying]
         return arena.place([shared, *uses, shared], sizes)
 
-    def modules(self) -> Iterator[str]:
-        """In LLVM's language: some kernels at a time, and the function that calls them last."""
-        code, tiles_done = self._code, self._code.parameters[3]
-        for phase in self._phases:
-            is_first = code.binary("icmp eq", tiles_done, 0) if phase.is_shared else None
-            with code.provided(is_first), code.loop(phase.turns) as turn:
-                for call in phase.calls:
-                    self._call(call, phase.samples, turn)
-                    if sum(map(len, self._pending.values())) > _MODULE_CHARACTERS:
-                        yield self._module()
-        self._declarations |= {x for name, x in self._names.values() if name not in self._pending}
-        self._pending[ENTRY] = code.definition(ENTRY, attributes="nounwind noinline optnone")
-        yield self._module()
+    def table(self, team: int) -> bytes:
+        """For so many threads that share each step."""
+        shared = [word for x in self._phases if x.is_shared for word in self._phase(x, team)]
+        own = [word for x in self._phases if not x.is_shared for word in self._phase(x, team)]
+        pointers = (len(call.operands.starts) for phase in self._phases for call in phase.calls)
+        return np.int64([1 + max(pointers, default=0), len(shared), *shared, *own, 0]).tobytes()
 
-    def _module(self) -> str:
-        bits = 32 * self._target.lanes
-        parts = [
-            *sorted(self._declarations),
-            *self._pending.values(),
-            f'attributes #0 = {{ nounwind "tune-cpu"="{assembly.host_name()}" ',
-            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
-        ]
-        self._pending, self._declarations = {}, set()
-        return "\n".join(parts)
+    def _phase(self, phase: Phase, team: int) -> Iterator[int]:
+        yield from (phase.turns, len(phase.calls))
+        for call in phase.calls:
+            yield from self._call(call, phase.samples, team)
 
-    def _name_of(self, kernel: Function) -> str:
-        """Steps with the same code share one kernel."""
-        definition = kernel.definition("_", attributes="#0")
-        if definition not in self._names:
-            name, types = f"kernel{len(self._names)}", ", ".join(x.type for x in kernel.parameters)
-            self._names[definition] = name, f"declare void @{name}({types})"
-            self._pending[name] = definition.replace("@_", f"@{name}", 1)
-            self._declarations |= kernel.declarations
-        return self._names[definition][0]
-
-    def _call(self, call: Call, samples: int, turn: Index) -> None:
-        code, starts = self._code, call.operands.starts
-        strides = {x: x.size for x in starts if x in self._tiled}
-        kernel = nests.kernel(call.step, call.operands, self._target, samples, strides)
-        pointers = [code.at(code.load(code.parameters[0], "ptr"), call.bundled_at)]
+    def _call(self, call: Call, samples: int, team: int) -> Iterator[int]:
+        starts = call.operands.starts
+        strides = 0, *(x.size if x in self._tiled and samples > 1 else 0 for x in starts)
+        name, code = objects.kernel(call.operands.form, self._target, samples, strides)
+        self.kernels[name] = code
+        yield self._numbers.setdefault(name, len(self._numbers))
+        yield from teams.split(samples * call.cycles, team)
+        yield from (1 + len(starts), 0, call.bundled_at, 0)
         for buffer, start in starts.items():
-            pointers.append(code.at(self._start_of(buffer, turn), start * buffer.dtype.itemsize))
-        code.do(f"call void @{self._name_of(kernel)}({', '.join(map(str, pointers))})")
-        code.forget()
-
-    def _start_of(self, buffer: Buffer, turn: Index) -> Value:
-        code, (buffers, memory, first, _) = self._code, self._code.parameters
-        if buffer.role == "scratch":
-            base, sample = code.at(memory, self.arena.offsets[buffer]), turn
-        else:
-            base = code.load(code.at(buffers, self._places[buffer], "ptr"), "ptr")
-            sample = loops.plus(code, first, turn)
-        stride = buffer.nbytes if buffer in self._tiled else 0
-        return loops.advanced(code, base, [stride], [sample], "i8")
+            offset = start * buffer.dtype.itemsize
+            if buffer.role == "scratch":
+                yield from (ARENA, self.arena.offsets[buffer] + offset)
+            else:
+                yield from (self._places[buffer], offset)
+            yield buffer.nbytes if buffer in self._tiled else 0
 
 
 def _used_in_one_turn(phases: Sequence[Phase]) -> set[Buffer]:

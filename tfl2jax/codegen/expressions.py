@@ -34,7 +34,7 @@ def bounds_of(dtype: np.dtype[Any]) -> Bounds:
     return lowest, lowest + (1 << 8 * dtype.itemsize) - 1
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Product:
     """Sums of products, for each position and output. Both views have the shape of the sums."""
 
@@ -48,6 +48,13 @@ class Product:
     @property
     def shape(self) -> Shape:
         return self.x.view.shape
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.x, self.weights]
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> "Product":
+        return replace(self, x=change(self.x), weights=change(self.weights))
 
     @property
     def grouping_axes(self) -> int:

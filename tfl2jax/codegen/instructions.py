@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfl2jax.codegen import memory
 from tfl2jax.codegen.assembly import Function, Value, literal, overload, scalar_type
 from tfl2jax.codegen.expressions import BOOL, Expr
+from tfl2jax.codegen.forms import Bundled
 from tfl2jax.codegen.targets import Target
 
 _ON_INTEGERS = {
@@ -172,9 +173,9 @@ def permute(code: Function, target: Target, table: Value, index: Value) -> Value
     return code.select(code.binary("icmp slt", index, 0), upper, lower)
 
 
-def look_up(code: Function, table: Value, entries: NDArray[Any], index: Value) -> Value:
+def look_up(code: Function, table: Value, entries: Bundled, index: Value) -> Value:
     """Lanes that are left over hold any index."""
-    last = literal(len(entries) - 1, "i32", index.lanes)
+    last = literal(entries.size - 1, "i32", index.lanes)
     inside = code.intrinsic("umin", _frozen(code, index), last)
     return memory.gather(code, table, inside, scalar_type(entries.dtype))
 

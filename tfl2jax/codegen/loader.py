@@ -10,32 +10,44 @@ import functools
 import io
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from tfl2jax import extension
-from tfl2jax.codegen import assembly, handler
+from tfl2jax.codegen import assembly, handler, objects
 from tfl2jax.codegen import ffi_types as ffi
-from tfl2jax.codegen.drivers import ENTRY
 from tfl2jax.codegen.programs import Compiled
 
-TARGET = "tfl2jax_generated_2"
-"""The number changes with the attribute's format, or with the entry's signature."""
+TARGET = "tfl2jax_generated_3"
+"""The number changes with the format of the attribute or the table, or with kernels' signature."""
 
-_HEADER, _SIZE = struct.Struct("4q"), struct.Struct("q")
+_HEADER, _SIZE = struct.Struct("6q"), struct.Struct("q")
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _LOCK = threading.Lock()
 
 
-def attribute(compiled: Compiled, samples: int, threads: int) -> bytes:
-    header = _HEADER.pack(compiled.arena_bytes, samples, compiled.tile, threads)
-    return header + b"".join(_SIZE.pack(len(code)) + code for code in compiled.objects)
+def attribute(compiled: Compiled, samples: int, threads: int, *, is_long: bool) -> bytes:
+    header = compiled.arena_bytes, samples, compiled.tile, threads, compiled.team, is_long
+    parts = compiled.table, " ".join(compiled.kernels).encode(), *compiled.kernels.values()
+    return _HEADER.pack(*header) + b"".join(_SIZE.pack(len(part)) + part for part in parts)
 
 
-def _objects_in(attribute: bytes) -> Iterator[bytes]:
+def _parts_of(attribute: bytes) -> Iterator[bytes]:
     stream = io.BytesIO(attribute[_HEADER.size :])
     while size := stream.read(_SIZE.size):
         yield stream.read(*_SIZE.unpack(size))
+
+
+class Linked:
+    """A program's table and the addresses of its kernels, which last as long as this does."""
+
+    def __init__(self, table: bytes, kernels: Mapping[str, bytes]):
+        self._engine = assembly.linked(*kernels.values())
+        addresses = np.array([self._engine.get_function_address(x) for x in kernels], np.uintp)
+        self._arrays = np.frombuffer(table, np.int64).copy(), addresses
+        self.table, self.kernels = (x.ctypes.data for x in self._arrays)
 
 
 def _ask(frame: ffi.CallFrame, function: str, **values: Any) -> int | None:
@@ -61,10 +73,10 @@ def _only_attribute(frame: ffi.CallFrame) -> bytes:
 
 class _Loader:
     def __init__(self) -> None:
-        self._engine = assembly.linked(assembly.object_code(handler.text()))
+        self._engine = assembly.linked(objects.object_code(handler.text()))
+        self.run = self._engine.get_function_address("run")
         self._lock = threading.Lock()
-        self.programs: list[tuple[handler.Loaded, Any]] = []
-        """Each with the engine that holds its code."""
+        self.programs: list[tuple[handler.Loaded, Linked]] = []
         self._callback = _Function(self._handle)
         instantiate = ctypes.cast(self._callback, ctypes.c_void_p).value
         assert instantiate
@@ -103,12 +115,12 @@ class _Loader:
         metadata.state_type_id = ctypes.c_int64.from_address(self._type_id).value
 
     def _load(self, attribute: bytes) -> handler.Loaded:
-        engine = assembly.linked(*_objects_in(attribute))
-        entry = engine.get_function_address(ENTRY)
-        program = handler.Loaded(entry, *_HEADER.unpack_from(attribute))
+        table, names, *kernels = _parts_of(attribute)
+        linked = Linked(table, dict(zip(names.decode().split(), kernels, strict=True)))
+        program = handler.Loaded(linked.table, linked.kernels, *_HEADER.unpack_from(attribute))
         with self._lock:
             self.programs = [pair for pair in self.programs if not pair[0].is_released]
-            self.programs.append((program, engine))
+            self.programs.append((program, linked))
         return program
 
 

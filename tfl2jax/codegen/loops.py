@@ -7,18 +7,54 @@ from tfl2jax.codegen.assembly import Function, Value, literal
 Index = Value | int
 
 
-def origins(code: Function, shape: Sequence[int], extents: Sequence[int]) -> Iterator[list[Index]]:
+WHOLE = 2**20
+"""A kernel's share of its step starts and ends at some parts of this."""
+_ENOUGH_TO_SHARE = 14
+
+
+def counts_of(shape: Sequence[int], extents: Sequence[int]) -> list[int]:
+    return [-(-size // extent) for size, extent in zip(shape, extents, strict=True)]
+
+
+def best_to_share(counts: Sequence[int]) -> int:
+    """Which of some nested loops threads should split: the outermost that is long enough."""
+    return max(range(len(counts)), key=lambda axis: min(counts[axis], _ENOUGH_TO_SHARE))
+
+
+def share(code: Function, count: int) -> Iterator[Index]:
+    """This call's part of a loop. Each of a kernel's stores lies in exactly one such loop."""
+    scaled = (code.binary("mul nuw nsw", end, count) for end in code.parameters[1:])
+    first, stop = (code.binary("lshr", end, WHOLE.bit_length() - 1) for end in scaled)
+    has_any = code.binary("icmp ult", first, stop)
+    with code.provided(has_any), code.loop(1 if count == 1 else stop, first=first) as index:
+        yield index
+
+
+def _all(code: Function, count: int) -> Iterator[Index]:
+    with code.loop(count) as index:
+        yield index
+
+
+def origins(
+    code: Function, shape: Sequence[int], extents: Sequence[int], shared_axis: int = -1
+) -> Iterator[list[Index]]:
     """Of tiles. The last along an axis overlaps its neighbour, so no code handles remainders."""
     if not shape:
         yield []
         return
     size, extent = shape[0], extents[0]
-    with code.loop(-(-size // extent)) as index:
+    for index in (share if shared_axis == 0 else _all)(code, -(-size // extent)):
         start = index if isinstance(index, int) else code.binary("mul nuw nsw", index, extent)
         if size % extent and isinstance(start, Value):
             start = code.intrinsic("umin", start, literal(size - extent))
-        for inner in origins(code, shape[1:], extents[1:]):
+        for inner in origins(code, shape[1:], extents[1:], shared_axis - 1):
             yield [start, *inner]
+
+
+def shared_origins(
+    code: Function, shape: Sequence[int], extents: Sequence[int]
+) -> Iterator[list[Index]]:
+    return origins(code, shape, extents, best_to_share(counts_of(shape, extents)))
 
 
 def carrying(code: Function, counts: Sequence[int], carried: list[Value]) -> Iterator[list[Index]]:

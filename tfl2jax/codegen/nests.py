@@ -1,29 +1,27 @@
 """The loop nest of a step: elementwise, a reduction or a product."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from tfl2jax.codegen import expressions, instructions, loops, products, tiling
 from tfl2jax.codegen.assembly import literal, scalar_type
 from tfl2jax.codegen.expressions import Expr
-from tfl2jax.codegen.operands import Operands
+from tfl2jax.codegen.forms import Slot
 from tfl2jax.codegen.schedule import Reduction, Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.tiles import Kernel, Tile, vectors_of
-from tfl2jax.codegen.views import Access, Buffer, Shape, View, reshaping
+from tfl2jax.codegen.views import Access, Shape, View, reshaping
 
 
-def kernel(
-    step: Step, operands: Operands, target: Target, samples: int, strides: Mapping[Buffer, int]
-) -> Kernel:
-    """For so many samples, which lie these strides apart. Other buffers serve them all."""
+def kernel(step: Step, target: Target, samples: int, strides: Sequence[int]) -> Kernel:
+    """Of a form's step, for so many samples, which lie these strides apart, by pointer."""
 
     def batched(access: Access) -> Access:
-        buffer, (shape, own, offset), shifts = access
-        view = View.of((samples, *shape), (strides.get(buffer, 0), *own), offset)
-        return Access(buffer, view, tuple(map(batched, shifts)))
+        slot, (shape, own, offset), shifts = access
+        assert isinstance(slot, Slot)
+        view = View.of((samples, *shape), (strides[slot.pointer], *own), offset)
+        return Access(slot, view, tuple(map(batched, shifts)))
 
-    product, code = step.value.product, Kernel(operands, target)
+    product, code = step.value.product, Kernel(len(strides), target)
     views = [batched(access).view for access in (step.destination, *step.sources)]
     rank = len(views[0].shape)
     # Weights are packed by output, so that axis stays as it is.
@@ -38,8 +36,7 @@ def kernel(
     value = expressions.with_accesses(step.value, prepared)
     destination = batched(step.destination).moved(reshaping(shape))
     if product:
-        product = replace(product, x=prepared(product.x), weights=prepared(product.weights))
-        products.emit(code, value, destination, product)
+        products.emit(code, value, destination, product.with_accesses(prepared))
     elif step.reduction:
         _reduction(code, value, destination, step.reduction, reduced)
     else:
@@ -63,7 +60,7 @@ def _merged(views: Sequence[View], start: int, stop: int | None) -> Shape:
 def _elementwise(code: Kernel, value: Expr, destination: Access) -> None:
     extents = tiling.elementwise(code.target, value, destination)
     vectors = vectors_of(extents, code.target.lanes, is_folded=True)
-    for origin in loops.origins(code, destination.view.shape, extents):
+    for origin in loops.shared_origins(code, destination.view.shape, extents):
         Tile(code, origin, vectors).store(value, destination)
 
 
@@ -74,7 +71,7 @@ def _reduction(
     vectors = vectors_of(extents, lanes, is_folded=True)
     lowest, highest = expressions.bounds_of(value.dtype)
     identity = {"add": 0, "max": lowest, "min": highest}[reduction.op]
-    for origin in loops.origins(code, destination.view.shape, extents):
+    for origin in loops.shared_origins(code, destination.view.shape, extents):
         totals = [literal(identity, scalar_type(value.dtype), lanes)] * len(vectors)
         for indices in loops.carrying(code, reduced, totals):
             terms = Tile(code, [*origin, *indices], vectors).lanes(value)

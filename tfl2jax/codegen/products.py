@@ -41,21 +41,26 @@ class _Nest:
         """The origin and the extents of each, along the positions and the outputs."""
         # The loop over the outputs lies outside those whose positions should share its weights.
         shape, extents = self.product.shape[:-1], self.plan.extents
+        code, span = self.code, self.plan.blocks * self.code.target.lanes
         outer = self.product.grouping_axes if self.plan.keeps_weights else len(shape)
-        for group in loops.origins(self.code, shape[:outer], extents[:outer]):
-            for start, span in self._outputs():
-                for at in loops.origins(self.code, shape[outer:], extents[outer:]):
-                    yield [*group, *at, start], (*extents, span)
+        counts = loops.counts_of(shape, extents)
+        shared = loops.best_to_share(
+            [*counts[:outer], self.product.shape[-1] // span, *counts[outer:]]
+        )
+        for group in loops.origins(code, shape[:outer], extents[:outer], shared):
+            for start, size in self._outputs(span, are_shared=shared == outer):
+                for at in loops.origins(code, shape[outer:], extents[outer:], shared - outer - 1):
+                    yield [*group, *at, start], (*extents, size)
 
-    def _outputs(self) -> Iterator[tuple[Index, int]]:
+    def _outputs(self, span: int, *, are_shared: bool) -> Iterator[tuple[Index, int]]:
         """Weights are packed in whole blocks, so the last outputs get a tile of their own."""
-        span = self.plan.blocks * self.code.target.lanes
-        whole, rest = divmod(self.product.shape[-1], span)
+        (whole, rest), axis = divmod(self.product.shape[-1], span), 0 if are_shared else -1
         if whole:
-            for (start,) in loops.origins(self.code, [whole * span], [span]):
+            for (start,) in loops.origins(self.code, [whole * span], [span], axis):
                 yield start, span
         if rest:
-            yield whole * span, rest
+            for _ in loops.origins(self.code, [1], [1], axis):
+                yield whole * span, rest
 
     def _steps(
         self, origin: list[Index], blocks: int, carried: list[Value]

@@ -1,32 +1,29 @@
-"""A region's steps, which compile to one function for each size of tile."""
+"""A region's steps, which compile to one table of calls for each size of tile."""
 
 import functools
-import hashlib
 import itertools
 import math
-import threading
-from collections.abc import Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax import threads
-from tfl2jax.codegen import assembly, reuse
+from tfl2jax.codegen import reuse, tiling
 from tfl2jax.codegen.drivers import Call, Driver, Phase
 from tfl2jax.codegen.operands import Operands
 from tfl2jax.codegen.schedule import Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Buffer
 
-_KEPT_CODE_BYTES = 2**24
-
 
 class Compiled(NamedTuple):
-    objects: Sequence[bytes]
+    table: bytes
+    kernels: Mapping[str, bytes]
+    """The object code of each by its name, in the order of their numbers."""
     arena_bytes: int
     tile: int
+    team: int
 
 
 class Program:
@@ -42,30 +39,37 @@ class Program:
         self.inputs, self.outputs, self.target = inputs, outputs, target
         operands = list(map(Operands, steps))
         offsets = itertools.accumulate((own.size for own in operands), initial=0)
-        self._calls = list(map(Call, steps, operands, offsets))
+        cycles = [tiling.cycles(target, step) for step in steps]
+        self._calls = list(map(Call, operands, offsets, map(_spans, steps), cycles))
+        self.cycles = sum(cycles)
+        """Roughly, for one sample."""
         self._buffers = list(dict.fromkeys(buffer for own in operands for buffer in own.starts))
         self._large = [buffer for buffer in self._buffers if buffer.role == "constant"]
 
     def __hash__(self) -> int:
-        return hash(tuple(call.step.destination.view for call in self._calls))
+        return hash((len(self._calls), self.cycles))
 
     def __eq__(self, other: object) -> bool:
         """Programs that differ only in their constants are equal."""
-        return isinstance(other, Program) and self._digest == other._digest
+        return isinstance(other, Program) and self._structure == other._structure
 
     @functools.cached_property
-    def _digest(self) -> bytes:
-        modules = self._driver(1, [True] * len(self.inputs)).modules()
-        return hashlib.sha256("".join(modules).encode()).digest()
+    def _structure(self) -> Hashable:
+        buffers = dict.fromkeys([*self.inputs, *self.outputs, *self._buffers])
+        numbers = dict(zip(buffers, itertools.count()))
+        calls = (
+            (own.form, own.size, *((numbers[x], start) for x, start in own.starts.items()))
+            for own, *_ in self._calls
+        )
+        return self.target, *((x.role, x.nbytes) for x in buffers), *calls
 
     def take_constants(self) -> list[NDArray[Any]]:
         """Once, since caches keep a program for longer than its weights should stay."""
-        bundle = b"".join(call.operands.constants for call in self._calls) or bytes(1)
+        bundle = b"".join(call.operands.take_constants() for call in self._calls) or bytes(1)
         large = [buffer.data for buffer in self._large if buffer.data is not None]
-        for step, operands, _ in self._calls:
-            operands.constants.clear()
-            for source in step.sources:
-                source.buffer.data = None
+        for call in self._calls:
+            for buffer in call.spans:
+                buffer.data = None
         return [np.frombuffer(bundle, np.uint8), *large]
 
     @functools.cached_property
@@ -77,30 +81,32 @@ class Program:
     def tile(self, samples: int, is_batched: Sequence[bool]) -> int:
         """How many of these samples one call of its function should take."""
         varying = self._varying(is_batched)
-        calls = [call for call in self._calls if call.step.destination.buffer in varying]
+        calls = [call for call in self._calls if call.destination in varying]
         return reuse.best_tile([_traffic(call, varying) for call in calls], samples)
 
     def _varying(self, is_batched: Sequence[bool]) -> set[Buffer]:
         """The buffers that differ from sample to sample. The others are computed once."""
         varying = {x for x, flag in zip(self.inputs, is_batched, strict=True) if flag}
         varying.update(self.outputs)
+        is_single = not any(is_batched)
         while True:  # A buffer may be read in part before a later step makes it vary.
             before = len(varying)
-            for step, operands, _ in self._calls:
-                if not any(is_batched) or not varying.isdisjoint(operands.starts):
-                    varying.add(step.destination.buffer)
+            for call in self._calls:
+                if is_single or not varying.isdisjoint(call.operands.starts):
+                    varying.add(call.destination)
             if len(varying) == before:
                 return varying
 
-    def compile(self, tile: int, is_batched: Sequence[bool]) -> Compiled:
+    def compile(self, tile: int, is_batched: Sequence[bool], team: int = 1) -> Compiled:
         driver = self._driver(tile, is_batched)
-        jobs = [threads.submit("llvm", 1, _object_code, x, self.target) for x in driver.modules()]
-        return Compiled([job.result() for job in jobs], driver.arena.size, tile)
+        table = driver.table(team)
+        kernels = {name: code.result() for name, code in driver.kernels.items()}
+        return Compiled(table, kernels, driver.arena.size, tile, team)
 
     def _driver(self, tile: int, is_batched: Sequence[bool]) -> Driver:
         varying = self._varying(is_batched)
-        shared = [call for call in self._calls if call.step.destination.buffer not in varying]
-        own = [call for call in self._calls if call.step.destination.buffer in varying]
+        shared = [call for call in self._calls if call.destination not in varying]
+        own = [call for call in self._calls if call.destination in varying]
         joint = reuse.joint_steps([_traffic(call, varying) for call in own], tile).steps
         phases = [
             Phase(shared, samples=1, turns=1, is_shared=True),
@@ -111,22 +117,15 @@ class Program:
         return Driver(phases, [*self._large, *self.inputs, *self.outputs], varying, self.target)
 
 
-def _traffic(call: Call, varying: Set[Buffer]) -> reuse.Traffic:
-    step = call.step
+def _spans(step: Step) -> dict[Buffer, int]:
     spans = {
         buffer: min(buffer.size, math.prod(view.shape)) * buffer.dtype.itemsize
-        for buffer, view, _ in (*step.sources, step.destination)
+        for buffer, view, _ in (step.destination, *step.sources)
     }
-    if product := step.value.product:
-        spans |= {side.buffer: side.buffer.nbytes for side in (product.x, product.weights)}
-    each = sum(size for buffer, size in spans.items() if buffer in varying)
-    return reuse.Traffic(shared=sum(spans.values()) - each, each=each)
+    factors = step.value.product.accesses if step.value.product else ()
+    return spans | {side.buffer: side.buffer.nbytes for side in factors}
 
 
-@cachetools.cached(
-    cachetools.LRUCache(_KEPT_CODE_BYTES, getsizeof=len),
-    key=lambda text, target: (hashlib.sha256(text.encode()).digest(), target),
-    lock=threading.Lock(),
-)
-def _object_code(text: str, target: Target) -> bytes:
-    return assembly.object_code(text, target.features)
+def _traffic(call: Call, varying: Set[Buffer]) -> reuse.Traffic:
+    each = sum(size for buffer, size in call.spans.items() if buffer in varying)
+    return reuse.Traffic(shared=sum(call.spans.values()) - each, each=each)

@@ -67,7 +67,7 @@ class Step(NamedTuple):
     @property
     def sources(self) -> list[Access]:
         product = self.value.product
-        factors = [product.x, product.weights] if product else []
+        factors = product.accesses if product else []
         return [part for x in factors + expressions.accesses(self.value) for part in x.parts]
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from tfl2jax.codegen import instructions, memory
 from tfl2jax.codegen.assembly import Function, Value, literal, scalar_type
 from tfl2jax.codegen.expressions import BOOL, Expr
+from tfl2jax.codegen.forms import Bundled, Slot
 from tfl2jax.codegen.loops import Index
 from tfl2jax.codegen.memory import Offsets
-from tfl2jax.codegen.operands import Operands, key_of
 from tfl2jax.codegen.schedule import BYTE_BIAS, INT8, UINT8
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Shape
@@ -22,25 +22,21 @@ GROUP = 4
 
 
 class Kernel(Function):
-    def __init__(self, operands: Operands, target: Target):
-        super().__init__(*["ptr"] * (1 + len(operands.starts)))
-        self.operands, self.target = operands, target
-        self._pointers = dict(zip(operands.starts, self.parameters[1:], strict=True))
+    """`kernel(pointers, start, end)` computes a share of its step. See `loops.share`."""
 
-    def bundled(self, key: Any) -> Value:
-        return self.at(self.parameters[0], self.operands.offsets[key])
+    def __init__(self, pointers: int, target: Target):
+        super().__init__("ptr", "i64", "i64")
+        self.target, listed = target, self.parameters[0]
+        self._pointers = [self.load(self.at(listed, n, "ptr"), "ptr") for n in range(pointers)]
+
+    def bundled(self, constant: Bundled) -> Value:
+        return self.at(self._pointers[0], constant.start)
 
     def locate(self, access: Access, origin: Sequence[Index]) -> tuple[Value, int]:
         """A pointer, and a fixed number of elements from there."""
-        buffer, view = access.buffer, access.view
-        scalar, start = element_type(access), view.offset
-        if buffer in self._pointers:
-            base, start = self._pointers[buffer], start - self.operands.starts[buffer]
-        else:
-            base, start = (
-                self.parameters[0],
-                start + self.operands.offsets[buffer] // buffer.dtype.itemsize,
-            )
+        slot, view, scalar = access.buffer, access.view, element_type(access)
+        assert isinstance(slot, Slot)
+        base, start = self._pointers[slot.pointer], view.offset
         for index, stride in zip(origin, view.strides, strict=False):
             if isinstance(index, int):
                 start += index * stride
@@ -141,7 +137,7 @@ class Tile:
                 for each in zip(sums, words, weights, strict=True)
             ]
         if x.op == "gather":
-            table = code.bundled(key_of(x))
+            table = code.bundled(x.value)
             return [
                 instructions.look_up(code, table, x.value, index)
                 for index in self.lanes(*x.operands)
@@ -155,9 +151,9 @@ class Tile:
 
     def _scalar(self, x: Expr) -> Value:
         scalar, lanes = scalar_type(x.dtype), self.code.target.lanes
-        if x.dtype == BOOL or not x.value.tobytes().strip(b"\0"):
-            return literal(x.value.item(), scalar, lanes)
-        return self.code.splat(self.code.load(self.code.bundled(key_of(x)), scalar), lanes)
+        if not isinstance(x.value, Bundled):
+            return literal(x.value, scalar, lanes)
+        return self.code.splat(self.code.load(self.code.bundled(x.value), scalar), lanes)
 
     def _widened(self, x: Value, stored: np.dtype[Any]) -> Value:
         if stored == BOOL:
@@ -185,17 +181,17 @@ class Tile:
     def _as_bytes(self, x: Expr) -> list[Value]:
         code, target = self.code, self.code.target
         if x.op == "scalar":
-            code_value = np.clip(x.value, 0, 255).astype(np.uint8).view(np.int8)
-            return [literal(code_value, "i8", GROUP * target.lanes)] * -(
-                -len(self._vectors) // GROUP
-            )
+            is_bundled = isinstance(x.value, Bundled)
+            byte = code.load(code.at(code.bundled(x.value), 4), "i8") if is_bundled else None
+            spread = code.splat(byte or literal(x.value, "i8"), GROUP * target.lanes)
+            return [spread] * -(-len(self._vectors) // GROUP)
         if x.access and x.access.buffer.dtype == UINT8:
             return self._load(x.access, GROUP)
         is_biased = x.op == "add" and x.operands[1].bounds == (BYTE_BIAS, BYTE_BIAS)
         if is_biased and (source := x.operands[0].access) and source.buffer.dtype == INT8:
             return list(map(self._flipped, self._load(source, GROUP)))
         if x.op == "permute":
-            table = code.bundled(key_of(x))
+            table = code.bundled(x.value)
             return [
                 instructions.permute(code, target, table, index)
                 for index in self.saturated(*x.operands)

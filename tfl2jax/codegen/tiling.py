@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tfl2jax.codegen import expressions, matrices
 from tfl2jax.codegen.expressions import WORD_BYTES, Expr, Product
+from tfl2jax.codegen.schedule import Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.tiles import GROUP
 from tfl2jax.codegen.views import Access, Shape
@@ -26,6 +27,17 @@ def _ceil(count: int, unit: int) -> int:
 def _tileable(shape: Shape, views: Sequence[Access]) -> list[int]:
     """The sizes, but 1 for each axis along which one of these moves."""
     return [1 if any(x.view.strides[axis] for x in views) else n for axis, n in enumerate(shape)]
+
+
+def cycles(target: Target, step: Step) -> float:
+    """About how long a step takes, with as much as its weights take to come from memory."""
+    terms, product = expressions.in_order(step.value), step.value.product
+    shapes = [step.destination.view.shape, *(x.access.view.shape for x in terms if x.access)]
+    vectors = max(map(math.prod, shapes)) / target.lanes
+    if not product:
+        return vectors * len(terms) / 2
+    words = math.prod(product.taps.shape) / product.word
+    return vectors * (len(terms) + words) / 2 + product.weights.buffer.nbytes / 8
 
 
 def elementwise(target: Target, value: Expr, destination: Access) -> list[int]:
