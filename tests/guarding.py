@@ -89,6 +89,8 @@ def _outputs(program, compiled, scratch, base, operands, *, at_end, litter):
         part[:] = values
     for part in (*outputs, *scratch.parts):
         part[:] = litter
+    for operand, result in program.aliases.items():
+        outputs[result][:] = given[operand - len(program.inputs)]
     pointers = np.uintp([part.ctypes.data for part in buffers.parts])
     linked, run = loader.Linked(compiled.table, compiled.kernels), _Entry(loader.start().run)
     memory = pointers.ctypes.data, base.ctypes.data
@@ -104,6 +106,7 @@ def assert_stays_in_bounds(program, constants, seed):
     random, operands = np.random.default_rng(seed), list(constants)
     is_batched = (random.random(len(program.inputs)) < 0.8).tolist()
     is_batched[random.integers(len(is_batched))] = True
+    is_batched = [flag or place in program.aliases for place, flag in enumerate(is_batched)]
     tile = int(random.choice([1, 1, 2, 3, 7]))
     for x, flag in zip(program.inputs, is_batched, strict=True):
         size = x.size * (2 * tile if flag else 1)

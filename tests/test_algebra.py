@@ -92,8 +92,9 @@ def test_instructions_compute_what_numpy_does(target):
         (lax.expm1, np.expm1),
         (lax.logistic, lambda x: 1 / (1 + np.exp(-x))),
         (lax.tanh, np.tanh),
+        (lax.log, lambda x: np.log(np.where(abs(x) < np.finfo(np.float32).tiny, 0, x))),
     ],
-    ids=["exp", "expm1", "logistic", "tanh"],
+    ids=["exp", "expm1", "logistic", "tanh", "log"],
 )
 def test_elementary_functions_are_within_four_units_of_the_last_bit(function, exact, target):
     tiny = np.finfo(np.float32).tiny
@@ -104,3 +105,13 @@ def test_elementary_functions_are_within_four_units_of_the_last_bit(function, ex
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-23, atol=2 * tiny)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_erfc_errs_little_more_than_the_square_of_its_operand(target):
+    edges = [0, 1e-20, 1e30, math.inf, -math.inf, math.nan]
+    x = np.concatenate([np.linspace(-11, 11, 50_001), edges], dtype=np.float32)
+    (actual,) = generated(lambda _, x: [lax.erfc(x)], target)(x)
+    expected, limit = np.vectorize(math.erfc)(x.astype(np.float64)), 6 + x.clip(0, 11) ** 2 / 2
+    tiny = np.finfo(np.float32).tiny
+    assert np.isclose(actual, expected, np.nan_to_num(limit) * 2.0**-23, tiny, equal_nan=True).all()

@@ -37,7 +37,7 @@ def namespace(*values: object) -> Namespace:
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
-def traced_once(function: Callable[..., Array]) -> Callable[..., Array]:
+def traced_once(function: Callable[..., T]) -> Callable[..., T]:
     """For a few steps that most ops repeat: JAX then records one call, which is much quicker."""
     jitted = jax.jit(function)
     return lambda *values: (jitted if is_traced(*values) else function)(*values)

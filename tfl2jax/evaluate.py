@@ -12,7 +12,7 @@ import numpy as np
 
 from tfl2jax import folding
 from tfl2jax.arrays import Array, is_symbolic, is_traced
-from tfl2jax.codegen import Region
+from tfl2jax.codegen import Region, Value
 from tfl2jax.errors import InputError, LimitError, UnsupportedError, ValueNeededError
 from tfl2jax.ir import Graph, Module, Node, TensorId
 from tfl2jax.kernels import Kernels
@@ -20,6 +20,7 @@ from tfl2jax.ops import Rule
 from tfl2jax.ops.variables import State, variable_key
 from tfl2jax.partition import Partition
 from tfl2jax.passes import fusion, schedule
+from tfl2jax.passes.fusion import Task
 from tfl2jax.passes.state import stateful_nodes
 from tfl2jax.profiles import Profile
 
@@ -68,22 +69,50 @@ class Evaluator:
         keys = {i: variable_key(graph, i) for i, t in enumerate(graph.tensors) if t.is_variable}
         values.update({i: state.get(key) for i, key in keys.items()} | given)
         tasks = fusion.tasks(graph, self.profile)
-        partition = Partition(graph, tasks, values, self.new_region and self.new_region())
+        partition = Partition(graph, tasks, values, state, self.new_region and self.new_region())
+        by_itself = functools.partial(self._by_itself, graph)
         for place, task in enumerate(tasks):
             node, rule = task
-            with _blaming(graph, node, values):
-                results: Sequence[Array] | None = partition.defer(task)
+            results: Sequence[Array] | None = None
+            if self._only_reads_its_operands(task):
+                with _blaming(graph, node, values):
+                    results = partition.defer(task, by_itself)
             if results is None:
                 partition.close_before(place, task)
                 with jax.named_scope(f"{rule.op}_{node.index}"), _blaming(graph, node, values):
                     results = self._evaluate(rule, graph, node, values, state)
             written = *node.outputs, *rule.with_role(node, "state")
-            values.update(zip(written, results, strict=True))
+            partition.record(written, results)
             state.update((keys[index], values[index]) for index in written if index in keys)
             if self.prints_results and any(map(is_traced, results)) and node.inputs != node.outputs:
                 jax.debug.callback(functools.partial(print, graph.locate(node), sep="\n"), *results)
         partition.close(len(tasks))
         return [_as_array(values[index], graph, index) for index in graph.outputs]
+
+    def _only_reads_its_operands(self, task: Task) -> bool:
+        if task.node.op == "STABLEHLO_COMPOSITE":
+            (graph,) = map(self.graph, task.node.subgraphs)
+            return not any(any(node.subgraphs) for node in graph.nodes) and self.is_pure(graph)
+        return task.rule.keywords.keys().isdisjoint(["call", "state"])
+
+    def _by_itself(
+        self, graph: Graph, task: Task, values: Mapping[int, Array], kernels: Kernels
+    ) -> list[Array] | None:
+        faults: list[str] | None = None if self.faults is None else []
+        apart = replace(self, kernels=kernels, faults=faults, new_region=None)
+        services = apart._services(graph, task.node, {FAULT: np.int32(0)})
+        results = task.rule.apply(graph, task.node, values, services)
+        return None if faults else results
+
+    def _services(self, graph: Graph, node: Node, state: State) -> dict[str, Any]:
+        require = functools.partial(self._require, graph, node, state)
+        return {
+            "xp": jnp,
+            "kernels": self.kernels,
+            "call": self,
+            "state": state,
+            "require": require,
+        }
 
     def _evaluate(
         self, rule: Rule, graph: Graph, node: Node, values: dict[int, Array], state: State
@@ -94,14 +123,13 @@ class Evaluator:
                 raise ValueNeededError(f"the value of {graph.tensors[index].name!r} sets a shape")
         operands = [values[index] for index in node.operands]
         is_known = not is_traced(*operands)
-        require = functools.partial(self._require, graph.locate(node), state)
-        services = {"call": self, "state": state, "require": require}
+        services = self._services(graph, node, state)
         if is_known and not is_symbolic(*operands):
             if self.budget.allows(rule, graph, node, values):
                 # What is known stays known, because a later op may need it for a shape.
                 with jax.ensure_compile_time_eval():
                     results = rule.apply(graph, node, values, services | fusion.ON_HOST)
-                return [x if is_traced(x) or isinstance(x, str) else np.asarray(x) for x in results]
+                return [np.asarray(x) if _is_concrete(x) else x for x in results]
             values = values | folding.deferred(rule, node, values)
         elif rule.symbolic and is_known and not is_symbolic(*map(values.get, static)):
             results = rule.apply(graph, node, values, services | fusion.ON_HOST)
@@ -109,18 +137,22 @@ class Evaluator:
         if is_symbolic(*operands):
             dynamic = set(node.operands).difference(static)
             values = values | {index: _as_array(values[index], graph, index) for index in dynamic}
-        results = rule.apply(graph, node, values, services | {"xp": jnp, "kernels": self.kernels})
+        results = rule.apply(graph, node, values, services)
         folding.check_growth(operands, results)
         return results
 
-    def _require(self, where: str, state: State, holds: Array, fault: str) -> None:
+    def _require(self, graph: Graph, node: Node, state: State, holds: Array, fault: str) -> None:
         if not is_traced(holds):
             if not np.all(holds):
-                raise NodeError(f"{where} met {fault}.")
+                raise NodeError(f"{graph.locate(node)} met {fault}.")
         elif self.faults is not None:
-            self.faults.append(f"{where} met {fault}.")
+            self.faults.append(f"{graph.locate(node)} met {fault}.")
             is_first = (state[FAULT] == 0) & ~holds.all()
             state[FAULT] = jnp.where(is_first, np.int32(len(self.faults)), state[FAULT])
+
+
+def _is_concrete(x: Any) -> bool:
+    return not (is_traced(x) or isinstance(x, str | Value))
 
 
 def _sizes(result: Any, graph: Graph, index: int) -> Array:

@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import core
@@ -13,6 +13,13 @@ from tfl2jax.arrays import Array, is_traced
 
 T = TypeVar("T")
 Bind = Callable[..., Sequence[Array]]
+
+
+class ForeignCall(NamedTuple):
+    handler: str
+    attribute: bytes
+    aliases: Mapping[int, int]
+    """The result that each of some operands is overwritten with. They may count from the end."""
 
 
 def _new_primitive(name: str, abstract: Callable[..., Any], batch: Callable[..., Any]) -> Any:
@@ -34,13 +41,15 @@ def foreign_call(
     name: str,
     abstract: Callable[..., Any],
     batch: Callable[..., Any],
-    target: Callable[..., tuple[str, bytes]],
+    target: Callable[..., ForeignCall],
 ) -> Bind:
-    """A primitive for the CPU. From its parameters, `target` gives a handler and its attribute."""
+    """A primitive for the CPU. From its parameters, `target` tells what XLA should call."""
 
     def lower(context: Any, *operands: Any, **params: Any) -> Any:
-        handler, attribute = target(**params)
-        return jax.ffi.ffi_lowering(handler)(context, *operands, program=attribute)
+        handler, attribute, aliases = target(**params)
+        places = {operand % len(operands): result for operand, result in aliases.items()}
+        rule = jax.ffi.ffi_lowering(handler, operand_output_aliases=places)
+        return rule(context, *operands, program=attribute)
 
     new = _new_primitive(name, abstract, batch)
     mlir.register_lowering(new, lower, platform="cpu")

@@ -31,6 +31,11 @@ def code_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
+def bits_of(dtype: np.dtype[Any]) -> int:
+    """Of an integer type, sub-byte ones included."""
+    return int(ml_dtypes.iinfo(dtype).bits)
+
+
 def frozen(values: ArrayLike, dtype: Any = None) -> NDArray[Any]:
     """A read-only copy."""
     array = np.array(values, dtype)

@@ -1,83 +1,93 @@
 """Finds the longest runs of nodes that generated code covers, while a graph is evaluated.
 
 A node joins the open region if its traced rule is covered. The region is only closed, and called,
-when a node that is not covered needs one of its results.
+when a node that is not covered needs one of its results. Until then those are placeholders, among
+the values of the tensors and in the state.
 """
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from tfl2jax import folding
 from tfl2jax.arrays import Array, is_symbolic, is_traced
 from tfl2jax.codegen import Region, Value
 from tfl2jax.ir import Graph
+from tfl2jax.kernels import Kernels
+from tfl2jax.ops.variables import State
 from tfl2jax.passes.fusion import Task
 
-_BEYOND_ITS_OPERANDS = frozenset(["call", "state", "require"])
-"""A rule that asks for one of these needs the evaluator."""
 _SHAPING_ROLES = "static", "data", "shape"
+_ONLY_HAND_ON = "READ_VARIABLE", "ASSIGN_VARIABLE"
+
+Apply = Callable[[Task, Mapping[int, Array], Kernels], list[Array] | None]
+"""Traces a rule by itself. There are no results if it has to report a check."""
 
 
 class Partition:
     def __init__(
-        self, graph: Graph, tasks: Sequence[Task], values: dict[int, Any], region: Region | None
+        self,
+        graph: Graph,
+        tasks: Sequence[Task],
+        values: dict[int, Any],
+        state: State,
+        region: Region | None,
     ):
-        self._graph = graph
-        self._values = values
-        self._region = region
+        self._values, self._state, self._region = values, state, region
         self._deferred: set[int] = set()
         self._names: list[str] = []
         self._last_reader = {i: place for place, task in enumerate(tasks) for i in _reads(task)}
         self._last_reader |= dict.fromkeys(graph.outputs, len(tasks))
 
-    def defer(self, task: Task) -> Sequence[Value] | None:
-        """Placeholders for the node's results, if the region takes it."""
+    def defer(self, task: Task, apply: Apply) -> Sequence[Value] | None:
+        """Placeholders for the results of a pure node, if the region takes it."""
         node, rule = task
         values, region = self._values, self._region
+        operands = [values[index] for index in node.operands]
         unknown = [index for index in dict.fromkeys(node.operands) if _is_unknown(values[index])]
-        if not (region and unknown and self._is_pure(task, unknown)):
+        shaping = {index for slot, index in rule.slots(node) if slot.role in _SHAPING_ROLES}
+        if not (region and unknown) or shaping.intersection(unknown) or is_symbolic(*operands):
             return None
 
-        def apply(*operands: Array) -> list[Array]:
-            known = ChainMap(dict(zip(unknown, operands, strict=True)), values)
-            return rule.apply(self._graph, node, known, {"xp": jnp, "kernels": region.kernels})
+        def function(*traced: Array) -> list[Array] | None:
+            known = ChainMap(dict(zip(unknown, traced, strict=True)), values)
+            return apply(task, known, region.kernels)
 
-        results = region.take(apply, [values[index] for index in unknown])
+        results = region.take(function, [values[index] for index in unknown])
         if results is not None:
-            folding.check_growth([values[index] for index in node.operands], results)
-            self._deferred.update(node.outputs)
+            folding.check_growth(operands, results)
             self._names.append(f"{rule.op}_{node.index}")
         return results
 
-    def _is_pure(self, task: Task, unknown: Sequence[int]) -> bool:
-        """Whether its results only depend on the values of its operands, and it has no others."""
-        node, rule = task
-        shaping = {index for slot, index in rule.slots(node) if slot.role in _SHAPING_ROLES}
-        tensors = [self._graph.tensors[index] for index in (*node.operands, *node.outputs)]
-        return not (
-            shaping.intersection(unknown)
-            or _BEYOND_ITS_OPERANDS.intersection(rule.keywords)
-            or any(tensor.is_variable for tensor in tensors)
-            or is_symbolic(*map(self._values.get, node.operands))
-        )
+    def record(self, tensors: Sequence[int], results: Sequence[Any]) -> None:
+        self._values.update(zip(tensors, results, strict=True))
+        self._deferred.update(i for i in tensors if isinstance(self._values[i], Value))
 
     def close_before(self, place: int, task: Task) -> None:
-        if not self._deferred.isdisjoint(_reads(task)):
+        may_read_state = "state" in task.rule.keywords and _placeholders(self._state)
+        reads_any = may_read_state or not self._deferred.isdisjoint(_reads(task))
+        if reads_any and task.node.op not in _ONLY_HAND_ON:
             self.close(place)
 
     def close(self, place: int) -> None:
-        """Replaces the placeholders that the tasks from this one on will read."""
-        if self._region and self._deferred:
-            needed = sorted(i for i in self._deferred if self._last_reader.get(i, -1) >= place)
-            with jax.named_scope(f"{self._names[0]}_to_{self._names[-1]}"):
-                results = self._region.run([self._values[index] for index in needed])
-            self._values.update(zip(needed, results, strict=True))
-            self._deferred.clear()
-            self._names.clear()
+        """Replaces the placeholders that the tasks from this one on may read."""
+        if not (self._region and self._names):
+            return
+        read = sorted(i for i in self._deferred if self._last_reader.get(i, -1) >= place)
+        tensors, variables = {i: self._values[i] for i in read}, _placeholders(self._state)
+        needed = list(dict.fromkeys([*tensors.values(), *variables.values()]))
+        with jax.named_scope(f"{self._names[0]}_to_{self._names[-1]}"):
+            arrays = dict(zip(needed, self._region.run(needed), strict=True))
+        self._values.update((index, arrays[x]) for index, x in tensors.items())
+        self._state.update((key, arrays[x]) for key, x in variables.items())
+        self._deferred.clear()
+        self._names.clear()
+
+
+def _placeholders(state: Mapping[str, Any]) -> dict[str, Value]:
+    return {key: x for key, x in state.items() if isinstance(x, Value)}
 
 
 def _is_unknown(x: Any) -> bool:

@@ -80,8 +80,11 @@ def _batch(
 
     first = len(operands) - len(is_batched)
     batched, flags = list(operands[:first]), []
-    for x, axis, was_batched in zip(operands[first:], axes[first:], is_batched, strict=True):
-        flags.append(varies := was_batched or axis is not None)
+    inputs = zip(operands[first:], axes[first:], is_batched, strict=True)
+    for place, (x, axis, was_batched) in enumerate(inputs):
+        flags.append(
+            varies := was_batched or axis is not None or place in params["program"].aliases
+        )
         batched.append(with_all_axes(x, axis, was_batched) if varies else x)
     results = _generated(*batched, batch=grown, is_batched=tuple(flags), **params)
     return results, [0] * len(results)
@@ -89,7 +92,7 @@ def _batch(
 
 def _target(
     *, program: Program, batch: Shape, is_batched: Sequence[bool], threads: int, **_: Any
-) -> tuple[str, bytes]:
+) -> extension.ForeignCall:
     loader.start()
     samples = math.prod(batch)
     worthwhile = int(samples * program.cycles // _WORTH_A_THREAD)
@@ -98,7 +101,9 @@ def _target(
         compiled, threads = program.compile(samples, is_batched, team=threads), 1
     else:
         compiled = program.compile(program.tile(samples // threads or 1, is_batched), is_batched)
-    return loader.TARGET, loader.attribute(compiled, samples, threads, is_long=worthwhile > 1)
+    attribute = loader.attribute(compiled, samples, threads, is_long=worthwhile > 1)
+    aliases = {place - len(is_batched): output for place, output in program.aliases.items()}
+    return extension.ForeignCall(loader.TARGET, attribute, aliases)
 
 
 _generated = extension.foreign_call("generated", _results, _batch, _target)

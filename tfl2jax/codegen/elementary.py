@@ -2,26 +2,43 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from tfl2jax.codegen.algebra import add, apply, clamp, div, folded, mul, sub, where
-from tfl2jax.codegen.expressions import ANYTHING, FLOAT32, INT32, Expr, bounds_of, scalar
+from tfl2jax.codegen.algebra import add, apply, clamp, convert, div, folded, mul, sub, where
+from tfl2jax.codegen.expressions import FLOAT32, INT32, Expr, bounds_of, scalar
 
 _LOG_2_HEAD = 355 / 512
 """So short that its product with an exponent is exact."""
 _ROUNDER = 1.5 * 2**23 + 127
 """A sum with it is rounded to an integer, and has a biased exponent in its lowest bits."""
 _HALF_OCTAVE = 0.35
+_ERFC_UNDERFLOWS = 9.38
+
+
+def _fitted(function: Callable[..., Any], degree: int, low: float, high: float) -> Sequence[float]:
+    """Coefficients that are nearly the best."""
+    fit = Chebyshev.interpolate(function, degree, [low, high])
+    return list(map(float, fit.convert(kind=Polynomial).coef))
 
 
 @functools.cache
 def _expm1_over_x() -> Sequence[float]:
-    """Coefficients that are nearly the best, up to half an octave from zero."""
-    fit = Chebyshev.interpolate(lambda x: np.expm1(x) / x, 5, [-_HALF_OCTAVE, _HALF_OCTAVE])
-    return list(map(float, fit.convert(kind=Polynomial).coef))
+    return _fitted(lambda x: np.expm1(x) / x, 5, -_HALF_OCTAVE, _HALF_OCTAVE)
+
+
+@functools.cache
+def _erfc_factor() -> Sequence[float]:
+    """Of `t = 1 / (x + 2)`: what makes `erfc(x)` of `t * exp(-x * x)`."""
+
+    def factor(t: float) -> float:
+        x = 1 / t - 2
+        return math.erfc(x) * math.exp(x * x) / t
+
+    return _fitted(np.vectorize(factor), 8, 1 / (_ERFC_UNDERFLOWS + 2), 1 / 2)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -39,12 +56,15 @@ def _exp_in_parts(x: Expr, sign: int = 1) -> tuple[Expr, Expr]:
     return _polynomial(rest, coefficients), biased
 
 
+def _bitcast(x: Expr, dtype: np.dtype[Any]) -> Expr:
+    if x.is_constant:
+        return folded(lambda values: values.view(dtype), dtype, x)
+    return Expr("bitcast", dtype, bounds_of(dtype), (x,))
+
+
 def _power_of_two(biased: Expr) -> Expr:
     """For an exponent from -127, which gives zero, to 128, which gives infinity."""
-    if biased.is_constant:
-        return folded(lambda x: (x.view(INT32) << 23).view(FLOAT32), FLOAT32, biased)
-    bits = apply("shl", Expr("bitcast", INT32, bounds_of(INT32), (biased,)), 23)
-    return Expr("bitcast", FLOAT32, ANYTHING, (bits,))
+    return _bitcast(apply("shl", _bitcast(biased, INT32), 23), FLOAT32)
 
 
 def exp(x: Expr) -> Expr:
@@ -70,4 +90,24 @@ def tanh(x: Expr) -> Expr:
     return div(grown, add(grown, 2))
 
 
-FUNCTIONS = {"exp": exp, "expm1": expm1, "logistic": logistic, "tanh": tanh}
+def erfc(x: Expr) -> Expr:
+    size = apply("min", apply("abs", x), _ERFC_UNDERFLOWS)
+    t = div(1, add(size, 2))
+    near_one, biased = _exp_in_parts(mul(size, size), sign=-1)
+    tail = mul(mul(mul(t, _polynomial(t, _erfc_factor())), near_one), _power_of_two(biased))
+    return where(apply("lt", x, 0), sub(2, tail), tail)
+
+
+def log(x: Expr) -> Expr:
+    """Of a power of two, times a factor within half an octave of 1."""
+    bits = _bitcast(x, INT32)
+    exponent = apply("shr", sub(bits, np.float32(0.5**0.5).view(INT32).item()), 23)
+    near_one = _bitcast(sub(bits, apply("shl", exponent, 23)), FLOAT32)
+    ratio = div(sub(near_one, 1), add(near_one, 1))
+    rest = mul(ratio, _polynomial(mul(ratio, ratio), [2 / n for n in range(1, 10, 2)]))
+    result = add(mul(convert(exponent, FLOAT32), math.log(2)), rest)
+    result = where(apply("lt", x, math.inf), result, x)
+    return where(apply("lt", x, 0), math.nan, where(apply("eq", x, 0), -math.inf, result))
+
+
+FUNCTIONS = {f.__name__: f for f in (exp, expm1, logistic, tanh, erfc, log)}

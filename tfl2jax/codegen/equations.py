@@ -1,20 +1,53 @@
 """A traced rule as a flat list of equations."""
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax import lax
 from numpy.typing import NDArray
 
-from tfl2jax.arrays import is_traced
+from tfl2jax.arrays import Array, is_traced
 from tfl2jax.codegen.views import Shape
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_jaxpr"}
 """The parameter that holds each one's body."""
 _IDENTITIES = frozenset(["copy", "pvary", "stop_gradient"])
 _KEEP_CONSTANTS = frozenset(["broadcast_in_dim", "convert_element_type", "reshape"])
+
+
+def _split(x: Array, *, axis: int, sizes: Sequence[int]) -> list[Array]:
+    ends = itertools.accumulate(map(int, sizes), initial=0)
+    return [lax.slice_in_dim(x, *span, axis=axis) for span in itertools.pairwise(ends)]
+
+
+def _unstack(x: Array, *, axis: int) -> list[Array]:
+    return [lax.index_in_dim(x, n, axis, keepdims=False) for n in range(x.shape[axis])]
+
+
+def _stack(*parts: Array, axis: int) -> Array:
+    return lax.concatenate([lax.expand_dims(x, [axis]) for x in parts], axis)
+
+
+def _tile(x: Array, *, reps: Sequence[int]) -> Array:
+    pairs = [size for pair in zip(reps, x.shape, strict=True) for size in pair]
+    spread = lax.broadcast_in_dim(x, pairs, range(1, len(pairs), 2))
+    return spread.reshape(tuple(map(operator.mul, reps, x.shape)))
+
+
+_EXPANSIONS: dict[str, Callable[..., Any]] = {
+    "split": _split,
+    "unstack": _unstack,
+    "stack": _stack,
+    "tile": _tile,
+}
+"""Primitives that simpler ones can stand for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +98,10 @@ def flatten(closed: Any, operands: Sequence[Value], equations: list[Equation]) -
         name, inputs = eqn.primitive.name, list(map(read, eqn.invars))
         if name in _CALLS:
             results = flatten(eqn.params[_CALLS[name]], inputs, equations)
+        elif name in _EXPANSIONS:
+            expansion = functools.partial(_EXPANSIONS[name], **eqn.params)
+            shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+            results = flatten(jax.make_jaxpr(expansion)(*shapes), inputs, equations)
         elif name in _IDENTITIES:
             results = inputs
         else:

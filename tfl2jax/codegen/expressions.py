@@ -43,7 +43,11 @@ class Product:
     taps: View
     """From there, the terms. Along the last axis they lie side by side."""
     weights: Access
-    """As `[block of outputs, word of terms, output, term]`."""
+    """As `[block of outputs, word of terms, output, term]`. They may be narrower than `x`."""
+    bits: int = 0
+    """Of each weight, if several share a byte. Then a run is short enough to be summed in int16."""
+    scales: Access | None = None
+    """As `[block of outputs, run, output]`, in float32 or as the bits of float16."""
 
     @property
     def shape(self) -> Shape:
@@ -51,10 +55,11 @@ class Product:
 
     @property
     def accesses(self) -> list[Access]:
-        return [self.x, self.weights]
+        return [self.x, self.weights, *filter(None, [self.scales])]
 
     def with_accesses(self, change: Callable[[Access], Access]) -> "Product":
-        return replace(self, x=change(self.x), weights=change(self.weights))
+        scales = self.scales and change(self.scales)
+        return Product(change(self.x), self.taps, change(self.weights), self.bits, scales)
 
     @property
     def grouping_axes(self) -> int:
@@ -70,6 +75,21 @@ class Product:
     @property
     def words_in_a_run(self) -> int:
         return -(-self.taps.shape[-1] // self.word)
+
+    @property
+    def sums_runs_apart(self) -> bool:
+        return bool(self.bits or self.scales)
+
+    @property
+    def has_zero_point_word(self) -> bool:
+        """Whether each run ends in four copies of its zero point, which scales leave no other way
+        to subtract exactly."""
+        return bool(self.bits and self.scales)
+
+    @property
+    def weighted_words(self) -> int:
+        """Of a run."""
+        return self.words_in_a_run - self.has_zero_point_word
 
 
 @dataclass(eq=False, slots=True)

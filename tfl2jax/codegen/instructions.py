@@ -125,6 +125,11 @@ def dot_pairs(code: Function, target: Target, sums: Value, a: Value, b: Value) -
     )
 
 
+def pair_sums(code: Function, target: Target, x: Value) -> Value:
+    """Of int16, as int32."""
+    return dot_pairs(code, target, literal(0, "i32", target.lanes), x, literal(1, "i16", x.lanes))
+
+
 def narrow(code: Function, target: Target, group: Sequence[Value]) -> Value:
     """Up to four vectors of int32 as one of uint8, saturating."""
     a, b, c, d = [*group, *[group[-1]] * 3][:4] if len(group) > 2 else [group[0], group[-1]] * 2
@@ -186,4 +191,8 @@ def multiply_add(
     """Each lane of both factors holds so many terms."""
     if word == 1:
         return code.intrinsic("fma", x, w, sums)
+    if sums.scalar == "i16":
+        factors = [code.cast("bitcast", side, "i8", 2 * sums.lanes) for side in (x, w)]
+        pairs = _of_target(code, target.multiply_byte_pairs, factors, "i16", sums.lanes)
+        return code.binary("add", sums, pairs)
     return (dot_bytes if word == 4 else dot_pairs)(code, target, sums, x, w)

@@ -44,7 +44,7 @@ def origins(
         return
     size, extent = shape[0], extents[0]
     for index in (share if shared_axis == 0 else _all)(code, -(-size // extent)):
-        start = index if isinstance(index, int) else code.binary("mul nuw nsw", index, extent)
+        start = times(code, index, extent)
         if size % extent and isinstance(start, Value):
             start = code.intrinsic("umin", start, literal(size - extent))
         for inner in origins(code, shape[1:], extents[1:], shared_axis - 1):
@@ -76,6 +76,10 @@ def advanced(
         elif stride:
             start = code.at(start, code.binary("mul nsw", index, stride), scalar)
     return start
+
+
+def times(code: Function, index: Index, factor: int) -> Index:
+    return index * factor if isinstance(index, int) else code.binary("mul nuw nsw", index, factor)
 
 
 def plus(code: Function, a: Index, b: Index) -> Index:

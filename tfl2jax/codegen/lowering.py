@@ -3,14 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tfl2jax.codegen import algebra, elementwise, expressions, schedule, shortcuts, sums, views
 from tfl2jax.codegen.equations import Equation, Value
-from tfl2jax.codegen.expressions import BYTE, INT32, Expr, Product
+from tfl2jax.codegen.expressions import BYTE, INT32, INT64, Expr, Product
 from tfl2jax.codegen.schedule import Reduction, Schedule, Tensor
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Shape, View, reshaping
@@ -57,12 +58,23 @@ def is_fused(equation: Equation) -> bool:
 
 
 class Lowering(Schedule):
-    def __init__(self, target: Target):
+    def __init__(self, target: Target, donated: Mapping[Value, Access]):
         super().__init__()
         self.target = target
+        self.donated = donated
+        """The inputs that may be overwritten, and where they lie."""
+        self._weights: dict[Hashable, Access] = {}
 
     def __call__(self, equation: Equation, operands: Sequence[Tensor]) -> Tensor:
         return _RULES[equation.primitive](self, equation, *operands)
+
+    def weights(self, packed: NDArray[Any]) -> Access:
+        """Each step of a recurrent op reads the same."""
+        key = packed.ctypes.data, packed.shape, packed.strides, packed.dtype
+        if access := self._weights.get(key):
+            access.buffer.is_reused = True
+            return access
+        return self._weights.setdefault(key, views.constant_access(packed, packed.shape))
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:
@@ -110,24 +122,6 @@ class Lowering(Schedule):
         columns = [terms[start :: count // rows] for start in range(math.prod(others))]
         total = sums.total(columns, has_byte_dot=bool(self.target.dot_bytes))
         return Tensor(shape, x.dtype, algebra.wrapped(total, x.dtype))
-
-    def combine_rows(self, x: Tensor, op: str) -> Tensor:
-        """Reduces a last axis whose values lie side by side: first into the lanes of vectors."""
-        *lead, count = x.shape
-        lanes = self.target.lanes
-        width = next((n for n in (4 * lanes, lanes) if count >= 2 * n), None)
-        if width is None:
-            return self.combine(x, op, 1)
-        (runs, rest), origin = divmod(count, width), [0] * len(lead)
-        whole = self.reshape(
-            self.slice(x, [*origin, 0], (*lead, runs * width)), (*lead, runs, width)
-        )
-        by_lane = self.transpose(whole, [*range(len(lead)), len(lead) + 1, len(lead)])
-        result = self.combine_rows(self.reduce(by_lane, Reduction(op, 1)), op)
-        if rest:
-            tail = self.combine_rows(self.slice(x, [*origin, count - rest], (*lead, rest)), op)
-            result.expr = algebra.wrapped(algebra.apply(op, result.expr, tail.expr), x.dtype)
-        return result
 
 
 @_lowers(*elementwise.PRIMITIVES, when=elementwise.is_covered)
@@ -231,23 +225,38 @@ def _pad(to: Lowering, equation: Equation, x: Tensor, fill: Tensor) -> Tensor:
     return _assembled(whole, [x, fill])
 
 
+@_lowers("dynamic_update_slice", when=lambda e: all(x.dtype == INT32 for x in e.operands[2:]))
+def _update(to: Lowering, equation: Equation, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+    """The update is written at an offset that an earlier step has computed."""
+    if not (whole := to.donated.get(equation.operands[0])):
+        whole = schedule.scratch(x.shape, x.dtype)
+        to.write(Tensor(x.shape, x.dtype, to.lazy(x).expr), whole)
+    offset = expressions.scalar(0, INT64)
+    for start, size, part, stride in zip(
+        starts, x.shape, update.shape, whole.view.strides, strict=True
+    ):
+        if size > part:
+            inside = algebra.convert(algebra.clamp(to.settle(start).expr, 0, size - part), INT64)
+            offset = algebra.add(offset, algebra.mul(inside, stride))
+    table = to.copy(Tensor((), INT64, offset))
+    table.buffer.bounds = offset.bounds
+    shift = table.moved(lambda view: view.broadcast(update.shape))
+    view = whole.view.sliced([0] * len(x.shape), update.shape)
+    values = Tensor(update.shape, x.dtype, to.without_product(update).expr)
+    to.write(values, Access(whole.buffer, view, (shift,)))
+    return _assembled(whole, [x, update])
+
+
 @_lowers(*_COMBINATIONS, when=lambda e: e.operands[0].dtype.kind != "b")
 def _reduce(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
     op, axes = _COMBINATIONS[equation.primitive], sorted(equation.params["axes"])
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    long_axes = [axis for axis, size in enumerate(x.shape) if size > 1]
-    is_along_rows = long_axes and long_axes[-1] in axes
-    x, shape = to.transpose(to.without_product(x), kept + axes), equation.results[0].shape
-    if is_along_rows and math.prod(x.shape[len(kept) :]) > _UNROLLED_PRODUCTS // 2:
-        rows = (*shape, math.prod(x.shape[len(kept) :]))
-        if all(source.can_reshape(rows) for source in expressions.accesses(x.expr)):
-            return to.combine_rows(to.reshape(x, rows), op)
-    return to.combine(x, op, len(axes))
+    return to.combine(to.transpose(to.without_product(x), kept + axes), op, len(axes))
 
 
 @_lowers("tfl2jax_sum_in_order")
 def _sum_in_order(to: Lowering, _: Equation, x: Tensor) -> Tensor:
-    return to.reduce(to.settle(x), Reduction("add", 1))
+    return to.reduce(to.settle(x), Reduction("add", 1, is_in_order=True))
 
 
 def _taken_axis(equation: Equation) -> int | None:
@@ -318,21 +327,30 @@ def _slide(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
 
 
 @_lowers("tfl2jax_contract")
-def _contract(to: Lowering, equation: Equation, x: Tensor, w: Tensor) -> Tensor:
+def _contract(to: Lowering, equation: Equation, x: Tensor, *weights: Tensor) -> Tensor:
     (result,), source = equation.results, to.stored(x)
-    rank, (*_, words, _, word) = result.ndim - 1, w.shape
+    rank, word = result.ndim - 1, weights[0].shape[-1]
     # A last word that is not full reads past its terms, for which only scratch memory has room.
     overruns = x.shape[-1] % word and source.buffer.role != "scratch"
     if overruns or source.view.strides[-1] != int(x.shape[-1] > 1):
         source = to.copy(x)
-    data = equation.operands[1].data
-    packed = _dense_weights(to, w) if data is None else views.constant_access(data, w.shape)
     starts = View.of(result.shape, (*source.view.strides[:rank], 0), source.view.offset)
-    blocks = View.of(result.shape, (*packed.view.strides[:rank], words * word), packed.view.offset)
     taps = View(x.shape[rank:], source.view.strides[rank:])
-    product = Product(Access(source.buffer, starts), taps, Access(packed.buffer, blocks))
+
+    def by_output(w: Tensor, data: NDArray[Any] | None) -> Access:
+        buffer, view, _ = _dense_weights(to, w) if data is None else to.weights(data)
+        *_, words, _, terms = w.shape
+        return Access(buffer, View.of(result.shape, (*view.strides[:rank], words * terms)))
+
+    packed, *scales = map(by_output, weights, [w.data for w in equation.operands[1:]])
+    bits = equation.params.get("bits", 0)
+    product = Product(Access(source.buffer, starts), taps, packed, bits, *scales)
     bounds = expressions.bounds_of(result.dtype)
-    if x.dtype.itemsize == 1 and (reach := math.prod(taps.shape) * BYTE[1] * 128) <= bounds[1]:
+    if (
+        x.dtype.itemsize == 1
+        and not scales
+        and (reach := math.prod(taps.shape) * BYTE[1] * 128) <= bounds[1]
+    ):
         bounds = -reach, reach
     return Tensor(result.shape, result.dtype, Expr("sums", result.dtype, bounds, product=product))
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from tfl2jax.codegen import expressions, instructions, loops, products, tiling
-from tfl2jax.codegen.assembly import literal, scalar_type
+from tfl2jax.codegen import expressions, loops, products, reductions, tiling
 from tfl2jax.codegen.expressions import Expr
 from tfl2jax.codegen.forms import Slot
-from tfl2jax.codegen.schedule import Reduction, Step
+from tfl2jax.codegen.schedule import Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.tiles import Kernel, Tile, vectors_of
 from tfl2jax.codegen.views import Access, Shape, View, reshaping
@@ -38,7 +37,7 @@ def kernel(step: Step, target: Target, samples: int, strides: Sequence[int]) -> 
     if product:
         products.emit(code, value, destination, product.with_accesses(prepared))
     elif step.reduction:
-        _reduction(code, value, destination, step.reduction, reduced)
+        reductions.emit(code, value, destination, step.reduction, reduced)
     else:
         _elementwise(code, value, destination)
     return code
@@ -62,21 +61,3 @@ def _elementwise(code: Kernel, value: Expr, destination: Access) -> None:
     vectors = vectors_of(extents, code.target.lanes, is_folded=True)
     for origin in loops.shared_origins(code, destination.view.shape, extents):
         Tile(code, origin, vectors).store(value, destination)
-
-
-def _reduction(
-    code: Kernel, value: Expr, destination: Access, reduction: Reduction, reduced: Shape
-) -> None:
-    lanes, extents = code.target.lanes, tiling.elementwise(code.target, value, destination)
-    vectors = vectors_of(extents, lanes, is_folded=True)
-    lowest, highest = expressions.bounds_of(value.dtype)
-    identity = {"add": 0, "max": lowest, "min": highest}[reduction.op]
-    for origin in loops.shared_origins(code, destination.view.shape, extents):
-        totals = [literal(identity, scalar_type(value.dtype), lanes)] * len(vectors)
-        for indices in loops.carrying(code, reduced, totals):
-            terms = Tile(code, [*origin, *indices], vectors).lanes(value)
-            totals[:] = (
-                instructions.combine(code, reduction.op, *pair)
-                for pair in zip(totals, terms, strict=True)
-            )
-        Tile(code, origin, vectors).put(totals, destination)

@@ -50,7 +50,7 @@ class Operands:
         for table in shifts:
             low, high = low + table.buffer.extremes[0], high + table.buffer.extremes[1]
         assert 0 <= low <= high < buffer.size, "generated code checks no bounds"
-        if buffer.data is not None and buffer.nbytes <= _LARGEST_BUNDLED:
+        if buffer.data is not None and buffer.nbytes <= _LARGEST_BUNDLED and not buffer.is_reused:
             pointer = 0
             start = -self._bundle(buffer, buffer.data.tobytes, ALIGNMENT) // buffer.dtype.itemsize
         else:

@@ -7,11 +7,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tfl2jax.codegen import expressions, instructions, loops, matrices, tiling
+from tfl2jax.codegen import expressions, loops, matrices, tiling
 from tfl2jax.codegen.assembly import Value
 from tfl2jax.codegen.expressions import Expr, Product
 from tfl2jax.codegen.loops import Index
+from tfl2jax.codegen.terms import Terms
 from tfl2jax.codegen.tiles import GROUP, Kernel, Tile, element_type, vectors_of
 from tfl2jax.codegen.tiling import ProductTiling
 from tfl2jax.codegen.views import Access, Shape, View
@@ -27,6 +29,14 @@ def emit(code: Kernel, value: Expr, destination: Access, product: Product) -> No
     with matrices.configured(code, plan.rows, plan.words) as unit:
         for origin, extents in nest.tiles():
             nest.in_matrices(unit, origin, extents)
+
+
+class _Turn(NamedTuple):
+    """Points at the next terms of a tile's first pixel, and at what each block has for them."""
+
+    x: Value
+    weights: list[Value]
+    scales: list[Value]
 
 
 @dataclass(frozen=True)
@@ -62,22 +72,24 @@ class _Nest:
             for _ in loops.origins(self.code, [1], [1], axis):
                 yield whole * span, rest
 
-    def _steps(
-        self, origin: list[Index], blocks: int, carried: list[Value]
-    ) -> Iterator[tuple[Value, list[Value]]]:
-        """Loops over the terms. Points at the next words of the first pixel, and of each block."""
+    def _steps(self, origin: list[Index], blocks: int, carried: list[Value]) -> Iterator[_Turn]:
+        """Loops over the terms."""
         code, product, words = self.code, self.product, self.plan.words
-        scalar, terms = element_type(product.x), words * product.word
         counts = [*product.taps.shape[:-1], product.words_in_a_run // words]
-        x_strides = [*product.taps.strides[:-1], terms]
-        w_strides = [stride * terms * code.target.lanes for stride in View.dense(counts).strides]
-        block_stride = math.prod(counts) * terms * code.target.lanes
-        x_start = code.at(*code.locate(product.x, origin), scalar)
-        w_start = code.at(*code.locate(product.weights, origin), scalar)
+        weights = (words - product.has_zero_point_word) * product.word * (product.bits or 8) // 8
+        x_strides = [*product.taps.strides[:-1], words * product.word]
+        starts = {x: code.at(*code.locate(x, origin), element_type(x)) for x in product.accesses}
+
+        def in_blocks(packed: Access, each: int, indices: list[Index]) -> list[Value]:
+            scalar, turn = element_type(packed), each * code.target.lanes
+            strides = [stride * turn for stride in View.dense(counts).strides]
+            first = loops.advanced(code, starts[packed], strides, indices, scalar)
+            return [code.at(first, n * math.prod(counts) * turn, scalar) for n in range(blocks)]
+
         for indices in loops.carrying(code, counts, carried):
-            x = loops.advanced(code, x_start, x_strides, indices, scalar)
-            w = loops.advanced(code, w_start, w_strides, indices, scalar)
-            yield x, [code.at(w, block * block_stride, scalar) for block in range(blocks)]
+            x = loops.advanced(code, starts[product.x], x_strides, indices, element_type(product.x))
+            scales = in_blocks(product.scales, 1, indices) if product.scales else []
+            yield _Turn(x, in_blocks(product.weights, weights, indices), scales)
 
     def _pixels(self) -> list[int]:
         """How far the terms of each pixel of a tile lie from those of its first."""
@@ -89,31 +101,24 @@ class _Nest:
         vectors = vectors_of(extents, code.target.lanes, is_folded=False)
         accumulated, bias = _accumulated(self.value)
         sums = list(Tile(code, origin, vectors).lanes(bias))
-        for x, blocks in self._steps(origin, len(sums) // math.prod(extents[:-1]), sums):
-            for word in range(self.plan.words):
-                self._multiply_word(x, blocks, word, sums)
+        for x, weights, scales in self._steps(origin, len(sums) // math.prod(extents[:-1]), sums):
+            pixels = [code.at(x, at, element_type(self.product.x)) for at in self._pixels()]
+            terms = Terms(code, self.product, pixels, weights)
+            if self.product.sums_runs_apart:
+                terms.add_run(scales, sums)
+            else:
+                terms.add_words(self.plan.words, sums)
         for at in range(0, len(sums), GROUP):
             epilogue = Tile(code, origin, vectors[at : at + GROUP])
             epilogue.values[accumulated] = sums[at : at + GROUP]
             epilogue.store(self.value, self.destination)
             code.forget()
 
-    def _multiply_word(self, x: Value, blocks: list[Value], word: int, sums: list[Value]) -> None:
-        """Broadcasts one word of each pixel's terms, and multiplies it by each block's."""
-        code, lanes, size = self.code, self.code.target.lanes, self.product.word
-        scalar, lane = element_type(self.product.x), sums[0].scalar
-        weights = [code.load(code.at(w, word * size * lanes, scalar), lane, lanes) for w in blocks]
-        for place, pixel in enumerate(self._pixels()):
-            terms = code.splat(code.load(code.at(x, pixel + word * size, scalar), lane), lanes)
-            for n, block in enumerate(weights, place * len(blocks)):
-                sums[n] = instructions.multiply_add(code, code.target, size, sums[n], terms, block)
-        code.barrier()
-
     def in_matrices(self, unit: matrices.Unit, origin: list[Index], extents: Shape) -> None:
         code, lanes, pixels = self.code, self.code.target.lanes, self._pixels()
         firsts, blocks = pixels[:: self.plan.rows], -(-extents[-1] // lanes)
         unit.clear(len(firsts), blocks)
-        for x, weights in self._steps(origin, blocks, []):
+        for x, weights, _ in self._steps(origin, blocks, []):
             unit.multiply([code.at(x, first) for first in firsts], pixels[1], weights)
         sums = unit.spill(len(firsts), blocks)
 

@@ -37,6 +37,8 @@ class Program:
         target: Target,
     ):
         self.inputs, self.outputs, self.target = inputs, outputs, target
+        self.aliases = {inputs.index(x): n for n, x in enumerate(outputs) if x.role == "input"}
+        """The place of each input that is overwritten, and of the output that it becomes."""
         operands = list(map(Operands, steps))
         offsets = itertools.accumulate((own.size for own in operands), initial=0)
         cycles = [tiling.cycles(target, step) for step in steps]
@@ -61,7 +63,7 @@ class Program:
             (own.form, own.size, *((numbers[x], start) for x, start in own.starts.items()))
             for own, *_ in self._calls
         )
-        return self.target, *((x.role, x.nbytes) for x in buffers), *calls
+        return self.target, *self.aliases.items(), *((x.role, x.nbytes) for x in buffers), *calls
 
     def take_constants(self) -> list[NDArray[Any]]:
         """Once, since caches keep a program for longer than its weights should stay."""

@@ -1,7 +1,7 @@
 """Gathers the traced rules of some nodes, and makes one program of them."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -33,14 +33,14 @@ class Region:
     def take(
         self, function: Callable[..., Any], operands: Sequence[Array | Value]
     ) -> list[Value] | None:
-        """The function's results, or `None` if generated code does not cover it."""
+        """The function's results, or `None` if it has none, or generated code does not cover it."""
         if not all(isinstance(size, int) for x in operands for size in x.shape):
             return None
         inputs = {id(x): (x, Value(x.shape, x.dtype)) for x in operands if not isinstance(x, Value)}
         inputs = {key: self._inputs.get(key, entry) for key, entry in inputs.items()}
         values = [x if isinstance(x, Value) else inputs[id(x)][1] for x in operands]
         traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values))
-        if not equations.is_plain(traced):
+        if not (traced.out_avals and equations.is_plain(traced)):
             return None
         results = equations.flatten(traced, values, own := list[Equation]())
         if not (
@@ -63,15 +63,18 @@ class Region:
         return results
 
     def program(self, outputs: Sequence[Value]) -> Program:
-        to, tensors = Lowering(self._target), dict[Value, Tensor]()
-        inputs = [_edge("input", value) for _, value in self._inputs.values()]
-        for (_, value), access in zip(self._inputs.values(), inputs, strict=True):
+        listed = [equation for _, own in self._nodes for equation in own]
+        inputs = {value: _edge("input", value) for _, value in self._inputs.values()}
+        updated = _updated_in_place(listed, inputs, outputs)
+        to = Lowering(self._target, {x: inputs[x] for x in updated.values()})
+        tensors: dict[Value, Tensor] = {}
+        for value, access in inputs.items():
             tensors[value] = Tensor(value.shape, value.dtype, schedule.loaded(access, value.dtype))
 
         def tensor(value: Value) -> Tensor:
             return tensors[value] if value.data is None else Tensor.of(value.data)
 
-        kernels = _kernels_of([e for _, own in self._nodes for e in own], outputs)
+        kernels = _kernels_of(listed, outputs)
         for operands, own in self._nodes:
             # Here the operands are still codes, which take the least room.
             if all(map(lowering.is_fused, own)):
@@ -80,17 +83,29 @@ class Region:
                 if (result := equation.results[0]) in kernels:
                     tensors[result] = to(equation, list(map(tensor, equation.operands)))
                     tensors[result].is_shared = len(kernels[result]) > 1
-        destinations = [_edge("output", value) for value in outputs]
+        destinations = [inputs[updated[x]] if x in updated else _edge("output", x) for x in outputs]
         for value, destination in zip(outputs, destinations, strict=True):
-            to.write(to.lazy(tensor(value)), destination)
+            if value not in updated:
+                to.write(to.lazy(tensor(value)), destination)
         steps = [shortcuts.cheapest(step, self._target) for step in to.steps]
-        reads, writes = ([x.buffer for x in side] for side in (inputs, destinations))
+        reads, writes = ([x.buffer for x in side] for side in (inputs.values(), destinations))
         return Program(steps, reads, writes, self._target)
 
 
 def _edge(role: Any, value: Value) -> Access:
     dtype = np.dtype(np.uint8) if value.dtype == np.bool_ else value.dtype
     return Access(Buffer(role, dtype, value.size), View.dense(value.shape))
+
+
+def _updated_in_place(
+    listed: Sequence[Equation], inputs: Container[Value], outputs: Sequence[Value]
+) -> dict[Value, Value]:
+    """For outputs such as a KV cache, the input that only serves to be updated into them."""
+    uses, returned = Counter(x for e in listed for x in e.operands), Counter(outputs)
+    updates = (
+        (e.results[0], e.operands[0]) for e in listed if e.primitive == "dynamic_update_slice"
+    )
+    return {y: x for y, x in updates if x in inputs and uses[x] + returned[x] == returned[y] == 1}
 
 
 def _is_worthwhile(own: Sequence[Equation]) -> bool:

@@ -57,6 +57,7 @@ class Reduction(NamedTuple):
     op: str
     axes: int
     """So many last axes of the value are reduced. The destination lacks them."""
+    is_in_order: bool = False
 
 
 class Step(NamedTuple):
@@ -68,7 +69,8 @@ class Step(NamedTuple):
     def sources(self) -> list[Access]:
         product = self.value.product
         factors = product.accesses if product else []
-        return [part for x in factors + expressions.accesses(self.value) for part in x.parts]
+        parts = [part for x in factors + expressions.accesses(self.value) for part in x.parts]
+        return [*parts, *self.destination.shifts]
 
 
 def storage_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

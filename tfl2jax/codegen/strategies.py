@@ -15,13 +15,19 @@ import numpy as np
 from jax import lax
 
 from tfl2jax import extension
-from tfl2jax.arrays import Array, aligned_empty, namespace
-from tfl2jax.codegen import winograd
+from tfl2jax.arrays import Array, is_traced, traced_once
+from tfl2jax.codegen import packing, winograd
 from tfl2jax.codegen.expressions import WORD_BYTES
 from tfl2jax.codegen.schedule import BYTE_BIAS
 from tfl2jax.kernels import Factor, Finish, Kernels, Window
-from tfl2jax.kernels.portable import Combine, add_bias, fold_zero_point
+from tfl2jax.kernels.portable import Combine, Step, add_bias, fold_zero_point
 
+_FEW_ROWS = 16
+"""For no more than these, weights that arrive with the call are multiplied as they lie."""
+_MOST_STEPS = 32
+"""A recurrent op with more is not written out, which would be slow to trace."""
+_RUN = 32
+"""So many products of bytes and 4-bit weights have sums that fit int16."""
 _SMALL_POOL = 9
 """A larger window is pooled along one axis after the other."""
 
@@ -33,12 +39,12 @@ def _windows_of(x: Any, *, window: Window, joins_columns: bool) -> list[Any]:
     return [x.update(shape=(*x.shape[:first], *positions, *window.size, x.shape[-1]))]
 
 
-def _sums_of(x: Any, w: Any, *, axes: int, outputs: int) -> list[Any]:
+def _sums_of(x: Any, w: Any, *scales: Any, axes: int, outputs: int, bits: int = 0) -> list[Any]:
     """Over so many last axes of `x`. The axes of `w` that lead its packing broadcast to the rest.
 
-    An int8 `x` counts with `BYTE_BIAS` added.
+    An int8 `x` counts with `BYTE_BIAS` added. For `bits` and `scales`, see `Product`.
     """
-    dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.int32)
+    dtype = np.dtype(np.float32 if scales or x.dtype.kind == "f" else np.int32)
     return [x.update(shape=(*x.shape[: x.ndim - axes], outputs), dtype=dtype)]
 
 
@@ -51,8 +57,9 @@ def _batch_slide(operands: Sequence[Array], axes: Sequence[Any], **params: Any) 
 
 
 def _batch_contract(operands: Sequence[Array], batch_axes: Sequence[Any], **params: Any) -> Any:
-    x, w = map(_leading, operands, batch_axes)
-    return _contract(jnp.broadcast_to(x, (max(len(x), len(w)), *x.shape[1:])), w, **params), [0]
+    x, w, *scales = map(_leading, operands, batch_axes)
+    spread = jnp.broadcast_to(x, (max(len(x), len(w)), *x.shape[1:]))
+    return _contract(spread, w, *scales, **params), [0]
 
 
 def _totals_of(x: Any) -> list[Any]:
@@ -76,9 +83,41 @@ class GeneratedKernels(Kernels):
     def matmul(self, x: Factor, w: Factor, bias: Array | None, finish: Finish) -> Array:
         if not _is_covered(x, w):
             return super().matmul(x, w, bias, finish)
+        *rows, depth = x.values.shape
+        if is_traced(w.values) and x.copies * math.prod(rows) <= _FEW_ROWS:
+            terms = x.widened()[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
+            return finish(add_bias(terms.sum(axis=-1, dtype=terms.dtype), bias))
+        if _stays_packed(w) and depth % _RUN == 0:
+            sums = self._by_runs(x.values.reshape(*rows, -1, _RUN), w.values, w.bits)
+            return finish(add_bias(sums, _folded_bias(x, w, bias)))
         x, w = self._in_words(x, w)
         sums = self._multiplied(x.values, w.values[None], w.zero_point)
         return finish(add_bias(sums, _folded_bias(x, w, bias)))
+
+    def matmul_in_blocks(self, x: Factor, w: Factor, scales: Array) -> Array:
+        (outputs, blocks), depth = scales.shape, len(x.values)
+        if is_traced(w.values, w.zero_point, scales) or not w.values.size:
+            return super().matmul_in_blocks(x, w, scales)
+        run = math.gcd(depth // blocks, _RUN)
+        scales = scales.repeat(depth // blocks // run, axis=1)
+        if _stays_packed(w) and run * w.bits % (8 * WORD_BYTES) == 0:
+            runs = _with_zero_point_words(x.values.reshape(-1, run), x.zero_point)
+            return self._by_runs(runs, w.values, w.bits, scales)
+        weights = w.values.reshape(outputs, blocks, -1)
+        if w.is_offset:
+            weights = weights.astype(np.int16) - w.zero_point[..., None].astype(np.int16)
+        steps = x.widened().astype(np.int16).reshape(-1, run)
+        return self._by_runs(steps, weights.reshape(outputs, -1, run), 0, scales)
+
+    def _by_runs(self, x: Array, weights: Array, bits: int, *scales: Array) -> Array:
+        """Of `[..., runs, terms]`, with known weights, and perhaps a scale for each run."""
+        fields = packing.in_fields(weights, bits) if bits else weights
+        operands = [packing.packed(fields[None], self.lanes, _word_of(x))]
+        for each in scales:
+            stored = each.view(np.uint16) if each.dtype == np.float16 else each.astype(np.float32)
+            operands.append(packing.packed(stored[None], self.lanes, 1))
+        spread = (each.reshape((1,) * (x.ndim - 2) + each.shape[1:]) for each in operands)
+        return _contract(x, *spread, axes=2, outputs=len(weights), bits=bits)[0]
 
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
@@ -93,7 +132,7 @@ class GeneratedKernels(Kernels):
             )
         x, w = self._in_words(x, w)
         # Products of bytes are twice as fast as those of the transforms' int16.
-        can_transform = groups == 1 and isinstance(w.values, np.ndarray) and w.values.itemsize > 1
+        can_transform = groups == 1 and not is_traced(w.values) and _word_of(x.values) < WORD_BYTES
         pixels = window.positions(x.values)
         if can_transform and winograd.is_worthwhile(window, pixels, w.values, self.lanes):
             return self._by_winograd(x, w, _folded_bias(x, w, bias), window, finish)
@@ -118,7 +157,8 @@ class GeneratedKernels(Kernels):
         (top, bottom), (left, right) = window.pads(x.values)
         padded = self.padded(x, ((top, bottom + height % 2), (left, right + width % 2)))
         (cells,) = _slide(padded, window=winograd.SQUARES, joins_columns=False)
-        packed = _packed(winograd.of_filters(w.values), self.lanes)[None, :, None, None]
+        filters = winograd.of_filters(w.values)
+        packed = packing.packed(filters, self.lanes, _word_of(cells))[None, :, None, None]
         (products,) = _contract(winograd.of_inputs(cells), packed, axes=1, outputs=len(w.values))
         squares = finish(add_bias(winograd.to_sums(products), bias))
         batch, rows, _, columns, _, outputs = squares.shape
@@ -146,6 +186,15 @@ class GeneratedKernels(Kernels):
     def sum_in_order(self, x: Array) -> Array:
         return _sum_in_order(x)[0]
 
+    def scan(self, step: Step, carry: Any, inputs: Array, *, reverse: bool) -> tuple[Any, Array]:
+        if not 0 < len(inputs) <= _MOST_STEPS:
+            return super().scan(step, carry, inputs, reverse=reverse)
+        once, order, outputs = jax.jit(step), -1 if reverse else 1, []
+        for x in jnp.unstack(inputs)[::order]:
+            carry, output = once(carry, x)
+            outputs.append(output)
+        return carry, jnp.stack(outputs[::order])
+
     def pool(self, x: Array, window: Window, combine: Combine, identity: Any) -> Array:
         x, rank = self.padded(Factor(x, identity), window.pads(x)), len(window.size)
         passes = [window]
@@ -167,16 +216,15 @@ class GeneratedKernels(Kernels):
             return x, w
         if self.has_byte_dot:
             return x, w.signed()
-        zero_point = np.reshape(w.zero_point, (-1, *[1] * (w.values.ndim - 1))).astype(np.int16)
-        centred = w.values.astype(np.int16) - zero_point
-        return Factor(x.values.astype(np.int16), x.zero_point), Factor(centred)
+        w = Factor(_centred(w, np.int16)) if w.signed().is_offset else w.signed()
+        return Factor(x.values.astype(np.int16), x.zero_point), w
 
     def _multiplied(self, x: Array, filters: Array, zero_points: Any) -> Array:
         """By filters `[groups, outputs, *taps]`. Several groups are the axis before the taps."""
         groups, _, *taps = filters.shape
 
         def sums(filters: Array) -> Array:
-            packed = _packed(filters, self.lanes)
+            packed = packing.packed(filters, self.lanes, _word_of(x))
             lead = (1,) * (x.ndim - len(taps) - 1) + (groups,) * (x.ndim > len(taps))
             packed = packed.reshape(lead + packed.shape[1:])
             return _contract(x, packed, axes=len(taps), outputs=filters.shape[1])[0]
@@ -191,6 +239,28 @@ def _is_covered(x: Factor, w: Factor) -> bool:
     return x.values.dtype in (np.float32, np.int8, np.uint8) and w.values.size > 0
 
 
+def _word_of(x: Array) -> int:
+    return int(WORD_BYTES // x.dtype.itemsize)
+
+
+def _stays_packed(w: Factor) -> bool:
+    return w.bits < 8 and w.values.dtype == np.int8 and not (is_traced(w.values) or w.is_offset)
+
+
+@traced_once
+def _with_zero_point_words(runs: Array, zero_point: Array) -> Array:
+    last_words = jnp.full((len(runs), WORD_BYTES), zero_point).astype(runs.dtype)
+    return jnp.concatenate([runs, last_words], axis=1)
+
+
+def _centred(w: Factor, dtype: Any = np.int32) -> Array:
+    """A filter's values less their zero points."""
+    if w.is_float:
+        return w.values
+    zero_points = np.reshape(w.zero_point, (-1, *[1] * (w.values.ndim - 1))).astype(dtype)
+    return w.values.astype(dtype) - zero_points
+
+
 def _biased(x: Factor) -> Factor:
     """The zero point of the values as kernels multiply them."""
     return Factor(x.values, x.zero_point + BYTE_BIAS) if x.values.dtype == np.int8 else x
@@ -202,19 +272,3 @@ def _folded_bias(x: Factor, w: Factor, bias: Array | None) -> Array | None:
     return fold_zero_point(
         _biased(x), Factor(w.values.reshape(len(w.values), -1).T, w.zero_point), bias
     )
-
-
-def _packed(filters: Array, lanes: int) -> Array:
-    """As `[groups, blocks of outputs, words of terms, lanes, terms]`, filled up with zeros."""
-    xp, word = namespace(filters), WORD_BYTES // filters.dtype.itemsize
-    groups, outputs, *taps = filters.shape
-    fill = [(0, 0), (0, -outputs % lanes), *[(0, 0)] * (len(taps) - 1), (0, -taps[-1] % word)]
-    if np.any(fill):
-        filters = xp.pad(filters, fill)
-    blocks = filters.reshape(groups, -(-outputs // lanes), lanes, -1, word)
-    if xp is not np:
-        return blocks.swapaxes(2, 3)
-    words = np.ascontiguousarray(blocks).view(np.uint32)  # NumPy moves whole words much faster.
-    packed = aligned_empty(words.swapaxes(2, 3).shape, words.dtype)
-    packed[...] = words.swapaxes(2, 3)
-    return packed.view(filters.dtype)

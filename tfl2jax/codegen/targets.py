@@ -31,6 +31,8 @@ class Target:
     """The same, added to a third vector."""
     dot_bytes: str | None = None
     """Adds sums of four uint8 by int8 products. Without it, 8-bit factors are widened to int16."""
+    multiply_byte_pairs: str | None = None
+    """Sums of two uint8 by int8 products, in int16. Without `dot_bytes`, low-bit weights use it."""
     permute_bytes: str | None = None
     """Looks bytes up in a table of two vectors."""
     directed_fma: str | None = None
@@ -42,13 +44,14 @@ class Target:
 
 AVX2 = Target(
     "avx2",
-    frozenset(["avx2", "fma", "bmi2"]),
+    frozenset(["avx2", "fma", "f16c", "bmi2"]),
     lanes=8,
     registers=16,
     narrow_words="x86.avx2.packssdw",
     narrow_halves="x86.avx2.packuswb",
     multiply_pairs="x86.avx2.pmadd.wd",
     shuffle_bytes="x86.avx2.pshuf.b",
+    multiply_byte_pairs="x86.avx2.pmadd.ub.sw",
 )
 AVX512 = Target(
     "avx512",

@@ -16,7 +16,7 @@ CACHE_BYTES = 2**20
 _LATENCY = 4
 """Of a multiply-add, in cycles. Two of them start in each."""
 _MOST_BLOCKS, _MOST_PIXELS = 6, 28
-_ENOUGH_SUMS = 2 * _LATENCY
+ENOUGH_SUMS = 2 * _LATENCY
 """With one output, as in a zero point's sums, more pixels would only take longer to compile."""
 
 
@@ -43,7 +43,7 @@ def cycles(target: Target, step: Step) -> float:
 def elementwise(target: Target, value: Expr, destination: Access) -> list[int]:
     """A tile's size along each axis: some channels of some neighbouring pixels."""
     shape, sources, lanes = destination.view.shape, expressions.accesses(value), target.lanes
-    *_, width, depth = 1, *_tileable(shape, [table for x in sources for table in x.shifts])
+    *_, width, depth = 1, *_tileable(shape, [t for x in (*sources, destination) for t in x.shifts])
     varying = [x.buffer for x in sources if x.buffer.role != "constant"]
     has_window = len(varying) > len(set(varying)) + 1
     room = lanes * (target.registers // 4 if has_window else GROUP)
@@ -61,6 +61,27 @@ def elementwise(target: Target, value: Expr, destination: Access) -> list[int]:
     spans = [*range(lanes, min(depth, room + 1), lanes), *[depth] * (depth <= room)]
     tiles = ((n, span) for span in spans for n in range(1, min(width, room // span) + 1))
     return [*[1] * len(shape), *min(tiles, key=cost)][-len(shape) :]
+
+
+def runs_along_rows(target: Target, value: Expr, kept: int) -> bool:
+    """Whether a reduction's terms lie closer along its last axis than from result to result."""
+    sources = expressions.accesses(value)
+    is_regular = not any(table.view.strides[-1] for x in sources for table in x.shifts)
+
+    def scattered(axis: int) -> int:
+        return sum(x.view.strides[axis] not in (0, 1) for x in sources)
+
+    shape = sources[0].view.shape
+    is_better = scattered(-1) < scattered(kept - 1) or (not scattered(-1) and shape[kept - 1] == 1)
+    return is_regular and shape[-1] >= target.lanes and is_better
+
+
+def rows(target: Target, value: Expr, shape: Shape) -> list[int]:
+    """The tile of such a reduction: some neighbouring results."""
+    tables = [table for x in expressions.accesses(value) for table in x.shifts]
+    *others, last = _tileable(shape, tables)
+    is_light = len(expressions.in_order(value)) <= 8
+    return [*[1] * len(others), min(last, target.lanes, ENOUGH_SUMS if is_light else 2)]
 
 
 class ProductTiling(NamedTuple):
@@ -101,7 +122,7 @@ def product(target: Target, value: Expr, product: Product) -> ProductTiling:
         return count * total
 
     tiles = list(_vector_tiles(target, product, sizes, all_blocks))
-    if target.has_matrix_unit and product.word == WORD_BYTES:
+    if target.has_matrix_unit and product.word == WORD_BYTES and not product.sums_runs_apart:
         tiles += _matrix_tiles(product, sizes, all_blocks)
     keeps_weights = WORD_BYTES * words * outputs > CACHE_BYTES // 4
     return min(tiles, key=cost)._replace(keeps_weights=keeps_weights)
@@ -111,16 +132,19 @@ def _vector_tiles(
     target: Target, product: Product, sizes: Sequence[int], all_blocks: int
 ) -> Iterator[ProductTiling]:
     """Part of a row, or a few whole rows."""
-    spare = target.registers - 1 - (product.word > 1 and not target.dot_pairs)
+    spare = target.registers - 1 - (product.word > 1 and not target.dot_pairs) - bool(product.bits)
     run, (height, width) = product.words_in_a_run, _last_two(sizes)
     for blocks in range(min(all_blocks, _MOST_BLOCKS), 0, -1):
-        most = min(spare // blocks - 1, _MOST_PIXELS if product.shape[-1] > 1 else _ENOUGH_SUMS)
+        most = min(
+            spare // blocks - 1 - product.has_zero_point_word,
+            _MOST_PIXELS if product.shape[-1] > 1 else ENOUGH_SUMS,
+        )
         rectangles = [(1, columns) for columns in range(1, min(width, most) + 1)]
         rectangles += [(rows, width) for rows in range(2, min(height, most // width) + 1)]
         for rows, columns in rectangles:
             # A loop of few instructions, or of few turns, is slow.
             is_short = rows * columns * blocks < 16 or run <= 4
-            words = _largest_divisor(run, 4 if is_short else 1)
+            words = run if product.sums_runs_apart else _largest_divisor(run, 4 if is_short else 1)
             yield ProductTiling(_extents(sizes, rows, columns), blocks, words)
 
 

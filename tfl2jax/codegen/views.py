@@ -20,6 +20,10 @@ class Buffer:
     size: int
     data: NDArray[Any] | None = None
     """A constant's values, as a vector."""
+    bounds: tuple[int, int] | None = None
+    """Of offsets that are computed."""
+    is_reused: bool = False
+    """Of weights that several steps read."""
 
     @property
     def nbytes(self) -> int:
@@ -27,8 +31,10 @@ class Buffer:
 
     @property
     def extremes(self) -> tuple[int, int]:
-        """Of a constant's integers."""
-        assert self.data is not None
+        """Of a table of offsets."""
+        if self.data is None:
+            assert self.bounds
+            return self.bounds
         return int(self.data.min()), int(self.data.max())
 
 
@@ -106,7 +112,7 @@ class Access(NamedTuple):
     buffer: Buffer
     view: View
     shifts: tuple["Access", ...] = ()
-    """Constant tables of further offsets, for axes that are read in an irregular order."""
+    """Tables of further offsets, for an irregular order, or a start that depends on data."""
 
     @property
     def parts(self) -> tuple["Access", ...]:

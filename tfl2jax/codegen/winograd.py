@@ -36,11 +36,16 @@ def is_worthwhile(window: Window, positions: Sequence[int], filters: Array, lane
     outputs, *_, depth = filters.shape
     is_plain = window.size == (3, 3) and window.strides == window.dilations == (1, 1)
     is_exact = filters.dtype.kind == "f" or filters[0].size <= _MOST_INTEGER_TERMS
-    fewest = _FEWEST_SQUARES_IN_CACHE if 2 * filters.nbytes <= CACHE_BYTES else _FEWEST_SQUARES
+    size = 2 * filters.size * _type_for(filters).itemsize
+    fewest = _FEWEST_SQUARES_IN_CACHE if size <= CACHE_BYTES else _FEWEST_SQUARES
     is_large = math.prod(count // 2 for count in positions) >= fewest and min(positions) > 4
     # The transforms take time for each input and each output, and the products for each pair.
     is_deep = outputs * depth >= lanes * (outputs + depth)
     return is_plain and is_exact and is_large and is_deep
+
+
+def _type_for(filters: Array) -> np.dtype[Any]:
+    return np.dtype(np.float32 if filters.dtype.kind == "f" else np.int16)
 
 
 def of_filters(filters: Array) -> Array:
@@ -48,7 +53,9 @@ def of_filters(filters: Array) -> Array:
     outputs, *_, depth = filters.shape
     matrix = np.kron(_FILTER, _FILTER) / (4 if filters.dtype.kind == "f" else 1)
     cells = filters.transpose(1, 2, 0, 3).reshape(9, -1).astype(np.float32)
-    return (matrix.astype(np.float32) @ cells).astype(filters.dtype).reshape(16, outputs, depth)
+    return (
+        (matrix.astype(np.float32) @ cells).astype(_type_for(filters)).reshape(16, outputs, depth)
+    )
 
 
 def _cells(start: int, stop: int, step: int = 1) -> Callable[[Array, int], Array]:

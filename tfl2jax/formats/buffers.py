@@ -25,11 +25,21 @@ def from_bytes(raw: NDArray[np.uint8], tensor: Tensor) -> NDArray[Any]:
             f"but its buffer has {raw.size}. Export the model again."
         )
     if bits < 8:
-        fields = (raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
-        return frozen(fields.ravel()[:count].reshape(shape), tensor.dtype)
+        return _unpacked(raw, bits).view(tensor.dtype)[:count].reshape(shape)
     if tensor.type == "bool":
         return frozen(raw.reshape(shape), bool)
     return raw.view(tensor.dtype).reshape(shape)
+
+
+def _unpacked(raw: NDArray[np.uint8], bits: int) -> NDArray[Any]:
+    """Read-only, with each field in the low bits of a byte of its own."""
+    fields = 8 // bits
+    spread = raw.astype(f"<u{fields}")
+    for shift in [4] if bits == 4 else [12, 6]:
+        spread |= spread << shift
+    spread &= (2**bits - 1) * (2 ** (8 * fields) // 255)
+    spread.flags.writeable = False
+    return spread
 
 
 def to_bytes(data: NDArray[Any], tensor: Tensor) -> NDArray[np.uint8]:

@@ -71,6 +71,8 @@ class _Reader:
         self.folder = external if isinstance(external, Path) else None
         self.external = dict(external) if isinstance(external, Mapping) else {}
         self.extents: dict[ir.TensorId, Extent] = {}
+        self.decoded: dict[Any, NDArray[Any]] = {}
+        """Signatures share their weights, also those that have to be unpacked."""
         self.root = flatbuffer.decode(data, dialect.schema)
 
     def module(self) -> ir.Module:
@@ -165,7 +167,10 @@ class _Reader:
             return tensor
         start = 0 if identifier else flatbuffer.position_in(self.data, raw)
         self.extents[at] = Extent(start, raw.size, identifier)
-        return replace(tensor, data=buffers.from_bytes(raw, tensor))
+        key = self.extents[at], tensor.type, tensor.shape, bool(tensor.sparsity)
+        if key not in self.decoded:
+            self.decoded[key] = buffers.from_bytes(raw, tensor)
+        return replace(tensor, data=self.decoded[key])
 
     def buffer(self, index: int) -> NDArray[np.uint8]:
         if index == 0:

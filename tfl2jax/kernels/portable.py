@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, is_traced, namespace, traced_once
+from tfl2jax.arrays import Array, is_traced, namespace, traced_once, varying_like
 from tfl2jax.kernels import windows
 from tfl2jax.kernels.windows import Window
 
@@ -25,6 +25,7 @@ Finish = Callable[[Array], Array]
 """Sums to results. The last axis may hold the channels several times over; see `per_channel`."""
 
 Combine = Callable[[Array, Array], Array]
+Step = Callable[[Any, Array], tuple[Any, Array]]
 
 MOST_TAPS = 64
 """A larger window is not unrolled cell by cell, which would be slow to compile."""
@@ -41,6 +42,10 @@ class Factor(NamedTuple):
 
     values: Array
     zero_point: Any = 0
+    bits: int = 8
+    """Fewer, where a filter's codes have been widened to bytes."""
+    copies: int = 1
+    """How many operands like this one a `vmap` multiplies by the same filter."""
 
     @property
     def is_float(self) -> bool:
@@ -60,7 +65,9 @@ class Factor(NamedTuple):
         """The values that count, in the type of the sums. Zero points run along the last axis."""
         if self.is_float:
             return self.values
-        return self.values.astype(np.int32) - np.asarray(self.zero_point, np.int32)
+        return self.values.astype(np.int32) - namespace(self.zero_point).asarray(
+            self.zero_point, np.int32
+        )
 
 
 def per_channel(vector: Any, sums: Array) -> Any:
@@ -137,6 +144,21 @@ class Kernels:
         x, w = x.signed(), outputs_last(w.signed())
         sums = self._product(self.materialize(x.values), w)
         return finish(add_bias(sums, fold_zero_point(x, w, bias)))
+
+    def matmul_in_blocks(self, x: Factor, w: Factor, scales: Array) -> Array:
+        """`[K]` times the transpose of `[N, K]`: integer sums within a block, floats across them.
+
+        `scales`, and any zero points of `w`, are `[N, blocks]`.
+        """
+        outputs, blocks = scales.shape
+        runs = w.values.reshape(outputs, blocks, -1).transpose(1, 2, 0)
+        codes = self.materialize(x.values.reshape(blocks, -1))
+        sums = jnp.einsum("bk,bko->bo", codes, runs, preferred_element_type=np.int32)
+        sums = sums - x.zero_point * runs.sum(axis=1, dtype=np.int32)
+        if w.is_offset:
+            totals = Factor(codes, x.zero_point).widened().sum(axis=1, dtype=np.int32)
+            sums = sums - totals[:, None] * w.zero_point.T.astype(np.int32)
+        return (sums.astype(np.float32) * scales.T.astype(np.float32)).sum(axis=0)
 
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
@@ -225,6 +247,9 @@ class Kernels:
         terms = jnp.moveaxis(x, -1, 0)
         sums, _ = lax.scan(lambda sums, term: (sums + term, None), 0 * terms[0], terms, unroll=16)
         return sums
+
+    def scan(self, step: Step, carry: Any, inputs: Array, *, reverse: bool) -> tuple[Any, Array]:
+        return lax.scan(step, varying_like(carry, carry, inputs), inputs, reverse=reverse)
 
     def pool(self, x: Array, window: Window, combine: Combine, identity: Any) -> Array:
         """Combines each window's cells, in the type of `identity`, one axis after another."""

@@ -149,7 +149,9 @@ def lstm(
         return (codes, new_cell), codes
 
     start = hidden.codes, cell.codes.astype(np.int32)
-    (last, last_cell), outputs = recurrent.over_time(step, start, driven, time_major=time_major)
+    (last, last_cell), outputs = recurrent.over_time(
+        step, start, driven, kernels, time_major=time_major
+    )
     return outputs, last, last_cell.astype(np.int16)
 
 

@@ -112,7 +112,9 @@ class FloatCell:
 
         batch = cell.size // units
         start = hidden.reshape(batch, -1), cell.reshape(batch, units)
-        (last, last_cell), outputs = recurrent.over_time(step, start, driven, **order)
+        (last, last_cell), outputs = recurrent.over_time(
+            step, start, driven, self.project.kernels, **order
+        )
         return outputs, last.reshape(hidden.shape), last_cell.reshape(cell.shape)
 
     def _step(self, sums: dict[int, Array], cell: Array) -> tuple[Array, Array]:

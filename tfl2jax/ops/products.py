@@ -108,25 +108,16 @@ def fully_connected_in_blocks(
         weights and weights.block_quantization and weights.block_quantization.block_shape
     )
 
+    filters = Factor(w.codes, 0 if w.zero_points is None else w.zero_points, w.bits)
+
     def row(values: Array) -> Array:
         group = to.conventions.on_the_fly(values, asymmetric=asymmetric_quantize_inputs or is_older)
-        return _block_sums(Factor(group.codes, group.zero_point), w, kernels) * group.scale
+        codes = Factor(group.codes, group.zero_point, copies=rows.shape[0])
+        return kernels.matmul_in_blocks(codes, filters, w.scales) * group.scale
 
-    result = to.saturate(add_bias(for_each(row, jnp.asarray(_rows(x, depth))), bias))
+    rows = jnp.asarray(_rows(x, depth))
+    result = to.saturate(add_bias(for_each(row, rows), bias))
     return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
-
-
-def _block_sums(x: Factor, w: Blocks, kernels: Kernels) -> Array:
-    """One row's product with `w`: integer sums within each block, and float ones across them."""
-    outputs, blocks = w.scales.shape
-    runs = w.codes.reshape(outputs, blocks, -1).transpose(1, 2, 0)
-    codes = kernels.materialize(x.values.reshape(blocks, -1))
-    sums = jnp.einsum("bk,bko->bo", codes, runs, preferred_element_type=np.int32)
-    sums = sums - x.zero_point * runs.sum(axis=1, dtype=np.int32)
-    if w.zero_points is not None:
-        totals = (codes.astype(np.int32) - x.zero_point).sum(axis=1, keepdims=True, dtype=np.int32)
-        sums = sums - totals * w.zero_points.T.astype(np.int32)
-    return (sums.astype(np.float32) * w.scales.T.astype(np.float32)).sum(axis=0)
 
 
 def _scales_by_column(graph: Graph, node: Node) -> bool:

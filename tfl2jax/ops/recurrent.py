@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, namespace, varying_like
+from tfl2jax.arrays import Array, namespace
 from tfl2jax.kernels import Factor, Kernels, unchanged
 from tfl2jax.kernels.portable import add_bias
 from tfl2jax.ops.registry import op
@@ -78,6 +78,7 @@ def over_time(
     step: Callable[[Any, Array], tuple[Any, Array]],
     carry: Any,
     driven: Array,
+    kernels: Kernels,
     *,
     time_major: bool,
     reverse: bool = False,
@@ -85,8 +86,7 @@ def over_time(
     """Runs a cell over `[time, batch, _]` or `[batch, time, _]`, or once over `[batch, _]`."""
     if driven.ndim == 2:
         return step(carry, driven)
-    carry = varying_like(carry, carry, driven)
-    carry, outputs = lax.scan(
+    carry, outputs = kernels.scan(
         step, carry, driven if time_major else driven.swapaxes(0, 1), reverse=reverse
     )
     return carry, outputs if time_major else outputs.swapaxes(0, 1)
@@ -132,7 +132,7 @@ def rnn(
         hidden = CELL_ACTIVATIONS[fused_activation_function](drive + project(hidden, recurrent))
         return hidden, hidden
 
-    return over_time(step, hidden, driven, time_major=time_major, reverse=reverse)[::-1]
+    return over_time(step, hidden, driven, kernels, time_major=time_major, reverse=reverse)[::-1]
 
 
 @op(
@@ -168,8 +168,9 @@ def _remembered(memory: Array, newest: Array, kernels: Kernels) -> Array:
     """`[batch, filters * time]`, moved on by one step: all at once, as each filter's is short."""
     moved = kernels.materialize(jnp.roll(memory.reshape(newest.shape[0], -1), -1, axis=1))
     by_filter = moved.reshape(*newest.shape, -1)
-    last = np.int32(by_filter.shape[-1] - 1)
-    return lax.dynamic_update_index_in_dim(by_filter, newest, last, axis=2).reshape(moved.shape)
+    starts = np.int32([0, 0, by_filter.shape[-1] - 1])
+    updated = lax.dynamic_update_slice(by_filter, newest[..., None], list(starts))
+    return updated.reshape(moved.shape)
 
 
 def _filtered(recent: Array, by_time: Array, rank: int, kernels: Kernels) -> Array:

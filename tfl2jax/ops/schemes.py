@@ -13,6 +13,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
+from tfl2jax.ir import bits_of
 from tfl2jax.kernels import Factor, per_channel, unchanged
 from tfl2jax.ops.facts import PRODUCT
 from tfl2jax.ops.registry import F, op
@@ -61,7 +62,7 @@ def codes_of(x: Operand | None) -> Any:
 
 
 def as_factor(x: Quantized) -> Factor:
-    return Factor(x.codes, x.zero_point)
+    return Factor(x.codes, x.zero_point, bits_of(x.encoding.dtype))
 
 
 def checked_bias(bias: Array | None, outputs: int) -> Array | None:
@@ -126,7 +127,8 @@ class WeightedSum:
                     return unfused(unfused(real * by_channel) * scale)
                 return unfused(real * unfused(scale * by_channel))
 
-            return self.kernel(Factor(codes, zero_point), as_factor(w), None, finish=dequantize)[0]
+            group = Factor(codes, zero_point, copies=x.shape[0])
+            return self.kernel(group, as_factor(w), None, finish=dequantize)[0]
 
         return for_each(group_sums, jnp.asarray(x))
 

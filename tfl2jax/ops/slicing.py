@@ -189,4 +189,6 @@ def _picked(index: Any, size: int, require: Require) -> Any:
 @moves("DYNAMIC_UPDATE_SLICE", "T, T, index -> T", symbolic=False)
 def update_slice(x: Array, update: Array, starts: Array) -> Array:
     """An update that would not fit is moved until it does."""
-    return lax.dynamic_update_slice(x, update, list(starts.clip(0, 2**31 - 1).astype(np.int32)))
+    inside = starts.clip(0, 2**31 - 1).astype(np.int32)
+    each = [inside[axis] for axis in range(x.ndim)]
+    return lax.dynamic_update_slice(x, update, each, allow_negative_indices=False)

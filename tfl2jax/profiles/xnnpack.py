@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, namespace
+from tfl2jax.arrays import Array, is_traced, namespace
 from tfl2jax.ir import Graph, Node, Tensor
 from tfl2jax.kernels import Kernels
 from tfl2jax.ops import images, products, reductions
@@ -99,8 +99,10 @@ def dense_in_blocks(
     """It packs the scales as bfloat16, and leaves a layer with a negative one to LiteRT."""
     scales = w.scales.astype(np.float32)
     is_taken = (scales >= 0).all()
-    # XLA may skip a cast to bfloat16 and back, but never this.
-    packed = lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)
+    if is_traced(scales):  # XLA may skip a cast to bfloat16 and back, but never this.
+        packed = lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)
+    else:
+        packed = scales.astype(jnp.bfloat16).astype(np.float32)
 
     def quantize_row(row: Array, *, asymmetric: bool) -> hybrid.Group:
         ways = hybrid.quantize_group_to_even, hybrid.quantize_group
@@ -109,7 +111,7 @@ def dense_in_blocks(
 
     return products.fully_connected_in_blocks(
         x,
-        replace(w, scales=jnp.where(is_taken, packed, scales)),
+        replace(w, scales=namespace(scales).where(is_taken, packed, scales)),
         bias,
         keep_num_dims=keep_num_dims,
         asymmetric_quantize_inputs=asymmetric_quantize_inputs,

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array, is_traced, namespace
 from tfl2jax.errors import UnsupportedError
-from tfl2jax.ir import Tensor, code_range
+from tfl2jax.ir import Tensor, bits_of, code_range
 from tfl2jax.quant.fixed_point import in_vectors, round_away, x86_int32
 from tfl2jax.quant.floats import larger, quotient, smaller
 
@@ -198,6 +198,7 @@ class Blocks:
     codes: Array
     scales: Array
     zero_points: Array | None
+    bits: int
 
     @classmethod
     def of(cls, tensor: Tensor, codes: Array, values: Mapping[int, Array]) -> "Blocks":
@@ -205,7 +206,8 @@ class Blocks:
         assert blocks
         scales = values[blocks.scales].reshape(*codes.shape[:-1], -1)
         offsets = None if blocks.zero_points is None else values[blocks.zero_points]
-        return cls(codes, scales, None if offsets is None else offsets.reshape(scales.shape))
+        offsets = None if offsets is None else offsets.reshape(scales.shape)
+        return cls(codes, scales, offsets, bits_of(tensor.dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, traced_once
 from tfl2jax.quant.encoding import true_divide, unfused, without_gradient
 from tfl2jax.quant.fixed_point import in_vectors, round_away
 from tfl2jax.quant.floats import narrowed, quotient
@@ -25,16 +25,18 @@ class Group(NamedTuple):
 
 def quantize_group(x: Array, *, asymmetric: bool) -> Group:
     x = without_gradient(x)
-    return _asymmetric(x) if asymmetric else _symmetric(x)
+    return _asymmetric(x) if asymmetric else Group(*_symmetric(x), zero_point=0)
 
 
-def _symmetric(x: Array) -> Group:
+@traced_once
+def _symmetric(x: Array) -> tuple[Array, Array]:
     reach = abs(x).max()
     reach = jnp.where(reach == 0, np.float32(127), reach)
     codes = _rounded(x * true_divide(np.float32(127), reach)).clip(-127, 127)
-    return Group(codes.astype(np.int8), true_divide(reach, 127), 0)
+    return codes.astype(np.int8), true_divide(reach, 127)
 
 
+@traced_once
 def _asymmetric(x: Array) -> Group:
     low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
     with jax.enable_x64(True):
@@ -58,7 +60,11 @@ def _rounded(x: Array) -> Array:
 
 def quantize_group_to_even(x: Array, *, asymmetric: bool) -> Group:
     """XNNPACK's way, which is all in float32, and asymmetric whatever the op asks for."""
-    x = without_gradient(x)
+    return _to_even(without_gradient(x))
+
+
+@traced_once
+def _to_even(x: Array) -> Group:
     low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
     gain = true_divide(np.float32(255), jnp.where(low == high, np.float32(255), high - low))
     below, above = unfused(low * gain), unfused(high * gain)
