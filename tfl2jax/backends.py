@@ -11,17 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import joblib
 
 from tfl2jax import codegen
 from tfl2jax.errors import BackendError, suggestion
 from tfl2jax.kernels import PORTABLE, TUNED_CPU, Kernels
 from tfl2jax.options import Options
+from tfl2jax.threads import core_count
 
 _LOG = logging.getLogger(__name__)
-
-_core_count: Callable[[], int] = functools.cache(joblib.cpu_count)
-"""Unlike the standard library's, it honours a container's quota."""
 
 _PLATFORMS = {
     "GpuAcc": "gpu",
@@ -78,14 +75,14 @@ class Backend:
     def regions(self) -> Callable[[], codegen.Region] | None:
         """Starts regions of generated code, where this backend has any."""
         target = self.id == "CpuAcc" and not self.in_float16 and codegen.usable_target()
-        threads = self.threads or _core_count()
+        threads = self.threads or core_count()
         return functools.partial(codegen.Region, target, threads) if target else None
 
     @property
     def workers(self) -> int:
         """How many threads feed it. Two a GPU let its transfers overlap with its work."""
         if self.platform == "cpu":
-            return self.threads or max(_core_count(), len(self.devices))
+            return self.threads or max(core_count(), len(self.devices))
         return 2 * len(self.devices)
 
     def compiler_options(self, *, shares_cores: bool) -> dict[str, Any]:

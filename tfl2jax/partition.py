@@ -6,7 +6,7 @@ the values of the tensors and in the state.
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from tfl2jax.passes.fusion import Task
 
 _SHAPING_ROLES = "static", "data", "shape"
 _ONLY_HAND_ON = "READ_VARIABLE", "ASSIGN_VARIABLE"
+_MOST_COMPARED = 16
 
 Apply = Callable[[Task, Mapping[int, Array], Kernels], list[Array] | None]
 """Traces a rule by itself. There are no results if it has to report a check."""
@@ -35,7 +36,7 @@ class Partition:
         state: State,
         region: Region | None,
     ):
-        self._values, self._state, self._region = values, state, region
+        self._graph, self._values, self._state, self._region = graph, values, state, region
         self._deferred: set[int] = set()
         self._names: list[str] = []
         self._last_reader = {i: place for place, task in enumerate(tasks) for i in _reads(task)}
@@ -55,7 +56,8 @@ class Partition:
             known = ChainMap(dict(zip(unknown, traced, strict=True)), values)
             return apply(task, known, region.kernels)
 
-        results = region.take(function, [values[index] for index in unknown])
+        key = _identity(self._graph, task, values, unknown)
+        results = region.take(function, [values[index] for index in unknown], key)
         if results is not None:
             folding.check_growth(operands, results)
             self._names.append(f"{rule.op}_{node.index}")
@@ -84,6 +86,30 @@ class Partition:
         self._state.update((key, arrays[x]) for key, x in variables.items())
         self._deferred.clear()
         self._names.clear()
+
+
+def _identity(
+    graph: Graph, task: Task, values: Mapping[int, Any], unknown: Sequence[int]
+) -> Hashable:
+    """All that a node's trace depends on, unless it has weights. Layers repeat most such nodes."""
+    node, rule = task
+    tensors = [graph.tensors[index] for index in (*node.operands, *node.outputs)]
+    known = [values[index] for index in node.operands if index not in unknown]
+    if (
+        node.op.startswith("CUSTOM")
+        or not rule.keywords.keys().isdisjoint(["graph", "node", "call"])
+        or any(tensor.sparsity or tensor.block_quantization for tensor in tensors)
+        or any(x.size > _MOST_COMPARED for x in known)
+    ):
+        return None
+    return (
+        rule,
+        tuple(node.options.items()),
+        tuple(unknown.index(i) if i in unknown else "known" * (i is not None) for i in node.inputs),
+        tuple((values[index].shape, values[index].dtype) for index in node.operands),
+        tuple((tensor.type, tensor.quantization) for tensor in tensors),
+        tuple(x.tobytes() for x in known),
+    )
 
 
 def _placeholders(state: Mapping[str, Any]) -> dict[str, Value]:

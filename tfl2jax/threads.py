@@ -5,7 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import joblib
+
 R = TypeVar("R")
+
+core_count: Callable[[], int] = functools.cache(joblib.cpu_count)
+"""Unlike the standard library's, it honours a container's quota."""
 
 
 @functools.cache

@@ -1,8 +1,10 @@
 """Writes LLVM's assembly language, and turns it into machine code."""
 
 import contextlib
+import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -227,14 +229,30 @@ def _machine(features: Iterable[str] = ()) -> Any:
     return llvm.Target.from_default_triple().create_target_machine("", enabled, opt=2, jit=True)
 
 
-_kept_machine = functools.cache(_machine)
-"""An engine would take over its machine, and free it."""
+@functools.cache
+def _machine_of(thread: int, features: frozenset[str]) -> Any:
+    """Making one takes as long as compiling a small kernel."""
+    return _machine(features)
 
 
 def object_code(text: str, features: Iterable[str] = ()) -> bytes:
-    """The text is already in the form that it should run in, so no optimizer sees it."""
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        return bytes(_kept_machine(frozenset(features)).emit_object(module))
+    """The text is already in the form that it should run in, so no optimizer sees it.
+
+    llvmlite's `emit_object` holds one lock for all threads. LLVM needs none while each thread has
+    a context and a machine of its own, so this calls the function beneath.
+    """
+    machine, library = _machine_of(threading.get_ident(), frozenset(features)), llvm.ffi.lib
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+        llvm.ffi.OutputString() as error,
+    ):
+        if not (code := library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    start, size = library.LLVMPY_GetBufferStart(code), library.LLVMPY_GetBufferSize(code)
+    copy = ctypes.string_at(start, size)
+    library.LLVMPY_DisposeMemoryBuffer(code)
+    return copy
 
 
 def linked(*objects: bytes) -> Any:

@@ -6,7 +6,7 @@ is what lets a cast or a clamp disappear.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,9 @@ class Expr:
         """Of a constant."""
         return np.asarray(values_at(self.access) if self.access else self.value, self.dtype)
 
+    def with_operands(self, operands: Iterable["Expr"]) -> "Expr":
+        return Expr(self.op, self.dtype, self.bounds, tuple(operands), value=self.value)
+
     def lies_in(self, bounds: Bounds) -> bool:
         return bool(bounds[0] <= self.bounds[0] and self.bounds[1] <= bounds[1])
 
@@ -180,7 +183,7 @@ def with_accesses(root: Expr, change: Callable[[Access], Access]) -> Expr:
         if x.access:
             new[x] = Expr(x.op, x.dtype, x.bounds, access=change(x.access))
         else:
-            new[x] = replace(x, operands=tuple(map(new.__getitem__, x.operands))) if x.depth else x
+            new[x] = x.with_operands(map(new.__getitem__, x.operands)) if x.depth else x
     return new[root]
 
 

@@ -26,7 +26,7 @@ class Kernel(NamedTuple):
     name: str
     """A digest of its code."""
     code: Future[bytes]
-    """LLVM compiles one kernel while Python writes the next."""
+    """LLVM compiles some kernels while Python writes the next."""
 
 
 @functools.lru_cache(_KEPT_KERNELS)
@@ -50,7 +50,9 @@ def kernel(form: Form, target: Target, samples: int, strides: tuple[int, ...]) -
     lock=threading.Lock(),
 )
 def _started(name: str, text: str, target: Target) -> Kernel:
-    return Kernel(name, threads.submit("llvm", 1, object_code, text, target.features))
+    return Kernel(
+        name, threads.submit("llvm", threads.core_count(), object_code, text, target.features)
+    )
 
 
 def object_code(text: str, features: frozenset[str] = frozenset()) -> bytes:

@@ -28,18 +28,24 @@ class Region:
         self._target, self._threads = target, threads
         self.kernels = GeneratedKernels(lanes=target.lanes, has_byte_dot=bool(target.dot_bytes))
         self._inputs: dict[int, tuple[Array, Value]] = {}
+        self._traces: dict[Hashable, Any] = {}
         self._nodes: list[tuple[Sequence[Value], list[Equation]]] = []
 
     def take(
-        self, function: Callable[..., Any], operands: Sequence[Array | Value]
+        self, function: Callable[..., Any], operands: Sequence[Array | Value], key: Hashable = None
     ) -> list[Value] | None:
-        """The function's results, or `None` if it has none, or generated code does not cover it."""
+        """The function's results, or `None` if it has none, or generated code does not cover it.
+
+        Functions with one `key` are the same, and so are traced once.
+        """
         if not all(isinstance(size, int) for x in operands for size in x.shape):
             return None
         inputs = {id(x): (x, Value(x.shape, x.dtype)) for x in operands if not isinstance(x, Value)}
         inputs = {key: self._inputs.get(key, entry) for key, entry in inputs.items()}
         values = [x if isinstance(x, Value) else inputs[id(x)][1] for x in operands]
-        traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values))
+        if key is None or (traced := self._traces.get(key)) is None:
+            shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values)
+            traced = self._traces[key] = jax.make_jaxpr(function)(*shapes)
         if not (traced.out_avals and equations.is_plain(traced)):
             return None
         results = equations.flatten(traced, values, own := list[Equation]())

@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ def cheapest(step: Step, target: Target) -> Step:
     def visit(x: Expr) -> Expr:
         if not x.operands:
             return x
-        return shortcut(x) or replace(x, operands=tuple(map(visit, x.operands)))
+        return shortcut(x) or x.with_operands(map(visit, x.operands))
 
     def shortcut(x: Expr) -> Expr | None:
         if not _is_byte(x):
@@ -74,8 +73,11 @@ def _byte_sources(root: Expr) -> Mapping[Expr, Sequence[Expr] | None]:
     """For each expression, the bytes that it is a function of, if those are at most two."""
     sources: dict[Expr, Sequence[Expr] | None] = {}
     for x in expressions.in_order(root):
+        if x.dtype != INT32:
+            sources[x] = None
+            continue
         own = [sources[operand] for operand in x.operands]
-        is_plain = x.dtype == INT32 and (x.op == "scalar" or x.op in algebra.OPERATIONS)
+        is_plain = x.op == "scalar" or x.op in algebra.OPERATIONS
         joined = [*dict.fromkeys(source for each in own for source in each or ())]
         is_tracked = is_plain and None not in own and len(joined) <= (1 if x.op in _CLAMPS else 2)
         is_source = x.op in ("load", "permute", *_CLAMPS) and _is_byte(x) and not x.is_constant

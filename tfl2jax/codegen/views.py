@@ -1,5 +1,6 @@
 """Where a tensor's values lie: a buffer, and a strided view of it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ class View(NamedTuple):
         offset = self.at((0,) * kept + tuple(position))
         return View(self.shape[:kept], self.strides[:kept], offset)
 
-    def _runs(self) -> list[tuple[int, int]]:
+    def runs(self) -> list[tuple[int, int]]:
         """The size and stride of each group of axes that one stride steps through."""
         runs: list[tuple[int, int]] = []
         for size, stride in zip(self.shape, self.strides, strict=True):
@@ -95,17 +96,22 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Shape) -> "View | None":
         """`None` if the values would have to be copied."""
-        runs = self._runs()
-        strides = []
-        left, stride = 1, 0
-        for size in reversed(shape):
-            if left == 1 and size > 1:
-                left, stride = runs.pop()
-            if left % size:
-                return None
-            strides.append(stride)
-            left, stride = left // size, stride * size
-        return View.of(shape, strides[::-1], self.offset)
+        return _reshaped(self, shape)
+
+
+@functools.lru_cache(4096)
+def _reshaped(view: View, shape: Shape) -> View | None:
+    runs = view.runs()
+    strides = []
+    left, stride = 1, 0
+    for size in reversed(shape):
+        if left == 1 and size > 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return View.of(shape, strides[::-1], view.offset)
 
 
 class Access(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tfl2jax.arrays import Array, is_traced, namespace
+from tfl2jax.arrays import Array, is_traced, namespace, traced_once
 from tfl2jax.errors import UnsupportedError
 from tfl2jax.ir import Tensor, bits_of, code_range
 from tfl2jax.quant.fixed_point import in_vectors, round_away, x86_int32
@@ -67,6 +67,7 @@ _straight_through = jax.custom_jvp(lambda value, _: value)
 _straight_through.defjvp(lambda pair, tangents: (_straight_through(*pair), tangents[1]))
 
 
+@traced_once
 def unfused(product: Array) -> Array:
     """Keeps the compiler from joining a product with the next sum, which would skip a rounding."""
     # XLA flushes such values anyway. A test for NaN would not do: the compiler can rule that out.

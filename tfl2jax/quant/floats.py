@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax.arrays import Array, is_traced, namespace
+from tfl2jax.arrays import Array, is_traced, namespace, traced_once
 
 
 def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
+@traced_once
 def larger(a: Array, b: Array) -> Array:
     """`a`, unless `b` is above it. So a NaN is kept on the left, and passed over on the right."""
     return namespace(a, b).where(a < b, b, a)
 
 
+@traced_once
 def smaller(a: Array, b: Array) -> Array:
     """`a`, unless `b` is below it."""
     return namespace(a, b).where(b < a, b, a)
