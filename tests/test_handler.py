@@ -91,6 +91,8 @@ def test_code_comes_back_from_the_persistent_cache(batch, tmp_path):
         import sys, jax, numpy as np, tfl2jax
         events = []
         jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        assembly, object_code = tfl2jax.codegen.assembly, tfl2jax.codegen.assembly.object_code
+        assembly.object_code = lambda *xs: events.append("llvm") or object_code(*xs)
         model, x, y = tfl2jax.load(sys.argv[1]), *np.load(sys.argv[2]).values()
         assert np.array_equal(model(x[0]), y[0])
         assert np.array_equal(jax.jit(jax.vmap(model))(x), y)
@@ -107,6 +109,10 @@ def test_code_comes_back_from_the_persistent_cache(batch, tmp_path):
     first, second = (output_of(start_python(code, model, data, **environment)) for _ in range(2))
     assert first.count("cache_misses") >= 2
     assert second.count("cache_hits") >= 2 and "cache_misses" not in second
+    assert "llvm" in first and "llvm" not in second
+    for path in (tmp_path / "cache").glob("tfl2jax-*"):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert "llvm" in output_of(start_python(code, model, data, **environment))
 
 
 @pytest.mark.parametrize("axes", [(0,), (0, 3), (3, 0)])
@@ -140,6 +146,26 @@ def test_threads_compile_and_call_at_once(batch):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(check, range(600)))
+
+
+@pytest.mark.parametrize("callers", [1, 3])
+def test_a_team_finishes_each_step_before_the_next(callers):
+    def stirred(x):
+        for _ in range(6):
+            x = x[::-1] + x.max(axis=0) - 3 * x.min(axis=1, keepdims=True)
+        return x
+
+    call = on_the_cpu(stirred, threads=8)
+    inputs = np.random.default_rng(0).integers(-9, 9, (5, 301, 203), np.int32)
+
+    def check(turn):
+        with jax.numpy_rank_promotion("allow"):
+            assert_equal(call(inputs[turn % 5]), expected[turn % 5])
+
+    expected = list(map(stirred, inputs))
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(check, range(300)))
+    assert any(program.team > 2 for program in live_programs())
 
 
 def test_denormals_are_flushed_on_every_thread():

@@ -229,3 +229,45 @@ def rearrange(network, d, x):
     if d.flag():
         return _reshaped(network, x, shape)
     return network.add("TRANSPOSE", [x, constant(order)], x, shape)
+
+
+@_layer
+def cut(network, d, x):
+    axis = d.integer(1, 3)
+    size = x.shape[axis]
+
+    def having(length):
+        return *x.shape[:axis], length, *x.shape[axis + 1 :]
+
+    match d.integer(0, 2):
+        case 0:
+            starts = [d.integer(0, n - 1) for n in x.shape]
+            shape = [d.integer(1, n - start) for n, start in zip(x.shape, starts, strict=True)]
+            return network.add("SLICE", [x, constant(starts), constant(shape)], x, shape)
+        case 1:
+            counts = constant([2 if n == axis else 1 for n in range(4)])
+            return network.add("TILE", [x, counts], x, having(2 * size))
+    shape = *x.shape[:axis], 2, *x.shape[axis:]
+    pair = network.add("PACK", [x, x], x, shape, axis=axis, values_count=2)
+    return _reshaped(network, pair, having(2 * size))
+
+
+@_layer
+def update(network, d, x):
+    """As of a KV cache, at a position that may lie outside."""
+    sizes = [n + d.choice(0, 0, 1, 9) for n in x.shape]
+    cache = network.input(sizes, x)
+    if d.flag():
+        cache = pad(network, d, cache)
+    starts = Operand("int32", None, np.int32([d.integer(-2, 11) for _ in sizes]))
+    starts.index = network.net.input("int32", [4])
+    network.inputs.append(starts.value)
+    return network.add("DYNAMIC_UPDATE_SLICE", [cache, x, starts], x, cache.shape)
+
+
+@_layer
+def attention(network, d, x):
+    columns, is_transposed = d.choice(*CHANNELS), d.flag()
+    matrix = (x.shape[3], columns)[:: -1 if is_transposed else 1]
+    keys, shape = network.input((*x.shape[:2], *matrix)), (*x.shape[:3], columns)
+    return network.add("BATCH_MATMUL", [x, keys], d.output(span=100), shape, adj_y=is_transposed)

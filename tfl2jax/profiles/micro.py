@@ -154,5 +154,7 @@ def lstm(
 
     driven = dense(x, w.joined(w.by_input), w.joined(list(map(codes_of, w.biases))))
     start, by_hidden = (hidden.codes, cell.codes.astype(np.int32)), w.joined(w.recurrent)
-    (last, last_cell), outputs = recurrent.over_time(step, start, driven, time_major=time_major)
+    (last, last_cell), outputs = recurrent.over_time(
+        step, start, driven, kernels, time_major=time_major
+    )
     return outputs, last, last_cell.astype(np.int16)

@@ -1,0 +1,111 @@
+"""What generated code does for language models: low-bit weights, composites and a KV cache."""
+
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from building import Net, file_of
+from checking import assert_agree, assert_equal
+from generators import Draw, seeds
+from guarding import needs_target, traced_programs
+from test_generated import assert_equals_the_portable_rules
+from test_regions import calls_in
+
+import tfl2jax
+from tfl2jax import ir
+
+pytestmark = needs_target
+
+
+def codes(d, type, shape):
+    """Some rows lie at either extreme, where narrow sums would overflow."""
+    lowest, highest = ir.code_range(ir.DTYPES[type])
+    values = d.random.randint(lowest, highest + 1, shape)
+    values[:1], values[1:2] = lowest, highest
+    return values
+
+
+def dense(d, type, scheme, rows, depth, outputs):
+    """A layer as `assert_equals_the_portable_rules` takes it."""
+    net, w, fields = Net(), codes(d, type, (outputs, depth)), {}
+    x = d.tensor((rows, depth), "qint8" if scheme == "static" else "float32")
+    x.value[-1:, 1:] = x.value.max()
+    if scheme == "blocks":
+        size = d.choice(*(n for n in (8, 16, 32, 32, 32, 64, 96) if depth % n == 0))
+        shape = outputs, depth // size
+        scales = net.constant(d.random.uniform(0.01, 0.1, shape), "float16")
+        offsets = net.constant(codes(d, type, shape), "int8") if d.integer(0, 4) == 0 else None
+        fields["block_quantization"] = ir.BlockQuantization(scales, offsets, size, (1, size))
+    else:
+        fields["q"] = d.random.uniform(0.01, 0.1, outputs), 0, 0
+    out = d.output("qint8" if x.q else "float32", span=100)
+    operands = net.input(x.type, x.shape, x.q), net.constant(w, type, **fields)
+    options = {"shape": (rows, outputs), "q": out.q, "asymmetric_quantize_inputs": d.flag()}
+    file = file_of(net.returning(net.add("FULLY_CONNECTED", *operands, **options)))
+    return SimpleNamespace(d=d, file=lambda: file, inputs=[x.value])
+
+
+@pytest.mark.parametrize("scheme", ["static", "hybrid", "blocks"])
+@pytest.mark.parametrize("type", ["int2", "int4", "int8"])
+def test_narrow_weights(type, scheme):
+    for seed in seeds((type, scheme), weight=2):
+        d = Draw(seed, "", "qint8" if scheme == "static" else "float32")
+        sizes = d.choice(1, 1, 3, 21), d.choice(32, 48, 64, 192), d.choice(2, 8, 33, 100)
+        assert_equals_the_portable_rules(dense(d, type, scheme, *sizes), seed)
+
+
+@pytest.mark.parametrize("scheme", ["hybrid", "blocks"])
+@pytest.mark.parametrize(("type", "bits"), [("int2", 2), ("int4", 4), ("int8", 8)])
+def test_narrow_weights_stay_narrow_and_make_zeros_of_zeros(type, bits, scheme):
+    layer = dense(Draw(1, "", "float32"), type, scheme, 1, 32 * 17, 128)
+    with traced_programs() as traced:
+        y = tfl2jax.load(layer.file(), backends="CpuAcc")(0 * layer.inputs[0])
+    ((_, constants),) = traced
+    assert sum(x.nbytes for x in constants) < 32 * 17 * 128 * (bits + 1.5) / 8
+    assert not np.any(y)
+
+
+def test_a_composite_joins_the_region_around_it():
+    main, body = Net(), Net()
+    x = body.input("float32", [40])
+    body.returning(body.add("MUL", x, x, shape=[40]))
+    x = main.add("ABS", main.input("float32", [40]), shape=[40])
+    y = main.add("STABLEHLO_COMPOSITE", x, shape=[40], decomposition_subgraph_index=1)
+    file = file_of(main.returning(main.add("ADD", x, y, shape=[40])), body)
+    model, x = tfl2jax.load(file, backends="CpuAcc"), np.arange(-20, 20, dtype=np.float32)
+    assert calls_in(model, x) == 1
+    assert_equal(model(x), abs(x) + x * x)
+
+
+@pytest.fixture
+def attending():
+    """Puts a key into a cache, and multiplies that by the key."""
+    net, shape = Net(), (64, 48)
+    operands = net.input(shape=shape), net.input(shape=(1, 48)), net.input("int32", [2])
+    cache = net.add("DYNAMIC_UPDATE_SLICE", *operands, shape=shape)
+    scores = net.add("BATCH_MATMUL", operands[1], cache, shape=(1, 64), adj_y=True)
+    return tfl2jax.load(file_of(net.returning(cache, scores)), backends="CpuAcc")
+
+
+def test_a_cache_is_updated_in_place_only_if_it_is_donated(attending):
+    cache = jax.device_put(np.ones((64, 48), np.float32), attending.device) * 1
+    key, position = np.full((1, 48), 2, np.float32), np.int32([5, 0])
+    expected = np.ones((64, 48), np.float32)
+    expected[5] = 2
+    for run in (attending, jax.jit(attending)):
+        assert_agree(run(cache, key, position), (expected, key @ expected.T))
+        assert (cache == 1).all()
+    address = cache.unsafe_buffer_pointer()
+    donating = jax.jit(attending, donate_argnums=0).lower(cache, key, position).compile()
+    results = donating(cache, key, position)
+    assert results[0].unsafe_buffer_pointer() == address
+    assert donating.memory_analysis().temp_size_in_bytes < expected.nbytes
+    assert_agree(results, (expected, key @ expected.T))
+
+
+def test_samples_that_share_a_cache_each_update_their_own(attending):
+    cache, key = np.zeros((64, 48), np.float32), np.ones((1, 48), np.float32)
+    positions = np.int32([[row, 0] for row in range(37)])
+    _, scores = jax.jit(jax.vmap(attending, (None, None, 0)))(cache, key, positions)
+    assert_equal(scores[:, 0], 48 * np.eye(37, 64, dtype=np.float32))
