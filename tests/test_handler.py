@@ -156,7 +156,7 @@ def test_a_team_finishes_each_step_before_the_next(callers):
         return x
 
     call = on_the_cpu(stirred, threads=8)
-    inputs = np.random.default_rng(0).integers(-9, 9, (5, 301, 203), np.int32)
+    inputs = np.random.default_rng(0).integers(-9, 9, (5, 501, 303), np.int32)
 
     def check(turn):
         with jax.numpy_rank_promotion("allow"):
@@ -164,8 +164,8 @@ def test_a_team_finishes_each_step_before_the_next(callers):
 
     expected = list(map(stirred, inputs))
     with ThreadPoolExecutor(callers) as pool:
-        list(pool.map(check, range(300)))
-    assert any(program.team > 2 for program in live_programs())
+        list(pool.map(check, range(150)))
+    assert max(program.team for program in live_programs()) > 2
 
 
 def test_denormals_are_flushed_on_every_thread():
