@@ -24,6 +24,11 @@ def limited_to(target):
     return mock.patch.object(targets, "host_features", return_value=target.features)
 
 
+def skip_unless_it_compiles(target):
+    if target.has_matrix_unit and target.architecture != assembly.host_architecture():
+        pytest.skip("AMX is inline assembly, which llvmlite only parses for the host")
+
+
 def generated(function, target, threads=1):
     """`function(kernels, *arrays)`, which returns a list, as one region."""
 

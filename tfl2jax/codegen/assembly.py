@@ -217,20 +217,25 @@ class Function:
 host_name = llvm.get_host_cpu_name
 
 
-def _machine(features: Iterable[str] = ()) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def host_architecture() -> str:
+    return str(llvm.get_process_triple()).partition("-")[0]
+
+
+def _machine(features: Iterable[str] = (), architecture: str | None = None) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     enabled = ",".join(f"+{name}" for name in sorted(features))
-    return llvm.Target.from_default_triple().create_target_machine("", enabled, opt=2, jit=True)
+    triple = f"{architecture}-unknown-linux-gnu" if architecture else llvm.get_default_triple()
+    return llvm.Target.from_triple(triple).create_target_machine("", enabled, opt=2, jit=True)
 
 
-def object_code(text: str, features: Iterable[str] = ()) -> bytes:
+def object_code(text: str, features: Iterable[str] = (), architecture: str | None = None) -> bytes:
     """The text is already in the form that it should run in, so no optimizer sees it."""
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,
-        _machine(features) as machine,
+        _machine(features, architecture) as machine,
     ):
         return bytes(machine.emit_object(module))
 

@@ -84,10 +84,11 @@ class Driver:
 
     def _module(self) -> str:
         bits = 32 * self._target.lanes
+        cpu = self._target.tuning or assembly.host_name()
         parts = [
             *sorted(self._declarations),
             *self._pending.values(),
-            f'attributes #0 = {{ nounwind "tune-cpu"="{assembly.host_name()}" ',
+            f'attributes #0 = {{ nounwind "tune-cpu"="{cpu}" ',
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
         ]
         self._pending, self._declarations = {}, set()

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tfl2jax.codegen import memory
 from tfl2jax.codegen.assembly import Function, Value, literal, overload, scalar_type
-from tfl2jax.codegen.expressions import BOOL, Expr
-from tfl2jax.codegen.targets import Target
+from tfl2jax.codegen.expressions import BOOL, INT32, Expr, bounds_of
+from tfl2jax.codegen.targets import ARM, Target
 
 _ON_INTEGERS = {
     **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
@@ -47,8 +47,7 @@ def emit(code: Function, target: Target, x: Expr, operands: Sequence[Value]) -> 
             may_be_nan = not math.isfinite(x.operands[1].bounds[1])
             return extremum(code, x.op, operands[0], operands[1], may_be_nan=may_be_nan)
         case "mulhi":
-            a, b = (code.cast("sext", operand, "i64") for operand in operands)
-            return code.cast("trunc", code.binary("lshr", code.binary("mul", a, b), 32), "i32")
+            return _high_word(code, target, x, operands)
         case "dot_pairs":
             return dot_pairs(code, target, *operands)
         case "fma_down":
@@ -62,6 +61,15 @@ def emit(code: Function, target: Target, x: Expr, operands: Sequence[Value]) -> 
         case "abs" | "clz":
             return code.intrinsic("abs" if x.op == "abs" else "ctlz", operands[0], literal(0, "i1"))
     return code.intrinsic(x.op, *operands)
+
+
+def _high_word(code: Function, target: Target, x: Expr, operands: Sequence[Value]) -> Value:
+    may_saturate = all(factor.bounds[0] == bounds_of(INT32)[0] for factor in x.operands)
+    if target.doubled_high_word and not may_saturate:
+        doubled = _of_target(code, target.doubled_high_word, operands, "i32", target.lanes)
+        return code.binary("ashr", doubled, 1)
+    a, b = (code.cast("sext", operand, "i64") for operand in operands)
+    return code.cast("trunc", code.binary("lshr", code.binary("mul", a, b), 32), "i32")
 
 
 def _convert(code: Function, x: Expr, operand: Value) -> Value:
@@ -110,8 +118,12 @@ def _of_target(
 
 
 def dot_bytes(code: Function, target: Target, sums: Value, x: Value, weights: Value) -> Value:
-    # Older LLVM takes words here, and newer LLVM upgrades such a call.
-    factors = (code.cast("bitcast", side, "i32", target.lanes) for side in (x, weights))
+    """Adds the products of int8 weights with `x - target.dot_offset`, for uint8 `x`."""
+    if target.dot_offset:
+        x = code.binary("xor", code.cast("bitcast", x, "i8", 4 * target.lanes), -target.dot_offset)
+    # For x86, older LLVM takes words, and newer LLVM upgrades such a call.
+    form = ("i8", 4 * target.lanes) if target.architecture == ARM else ("i32", target.lanes)
+    factors = (code.cast("bitcast", side, *form) for side in (x, weights))
     return _of_target(code, target.dot_bytes, [sums, *factors], "i32", target.lanes)
 
 
@@ -119,14 +131,34 @@ def dot_pairs(code: Function, target: Target, sums: Value, a: Value, b: Value) -
     if target.dot_pairs:
         return _of_target(code, target.dot_pairs, [sums, a, b], "i32", target.lanes)
     halves = [code.cast("bitcast", side, "i16", 2 * target.lanes) for side in (a, b)]
-    return code.binary(
-        "add", sums, _of_target(code, target.multiply_pairs, halves, "i32", target.lanes)
-    )
+    if target.multiply_pairs:
+        pairs = _of_target(code, target.multiply_pairs, halves, "i32", target.lanes)
+    else:
+        each = code.binary("mul", *(code.cast("sext", side, "i32") for side in halves))
+        even, odd = (code.shuffle(each, None, range(n, each.lanes, 2)) for n in range(2))
+        pairs = code.binary("add", even, odd)
+    return code.binary("add", sums, pairs)
+
+
+def _saturated(code: Function, x: Value, dtype: np.dtype[Any]) -> Value:
+    """LLVM knows this pattern, one halving at a time."""
+    low, high = (literal(bound, x.scalar, x.lanes) for bound in bounds_of(dtype))
+    clamped = code.intrinsic("smin", code.intrinsic("smax", x, low), high)
+    return code.cast("trunc", clamped, scalar_type(dtype))
+
+
+def _narrow_portably(code: Function, vectors: Sequence[Value]) -> Value:
+    for dtype in map(np.dtype, ("int16", "uint8")):
+        parts = [_saturated(code, x, dtype) for x in vectors]
+        vectors = [memory.concatenated(code, parts[n : n + 2]) for n in range(0, len(parts), 2)]
+    return vectors[0]
 
 
 def narrow(code: Function, target: Target, group: Sequence[Value]) -> Value:
     """Up to four vectors of int32 as one of uint8, saturating."""
     a, b, c, d = [*group, *[group[-1]] * 3][:4] if len(group) > 2 else [group[0], group[-1]] * 2
+    if not target.narrow_words:
+        return _narrow_portably(code, [a, b, c, d])
     lanes = target.lanes
     halves = [
         _of_target(code, target.narrow_words, pair, "i16", 2 * lanes) for pair in ((a, b), (c, d))
@@ -160,10 +192,22 @@ def _permute_by_rows(code: Function, target: Target, table: Value, index: Value)
     return functools.reduce(functools.partial(code.binary, "xor"), changes)
 
 
+def _permute_by_quarters(code: Function, target: Target, table: Value, index: Value) -> Value:
+    """Arm's lookup takes four vectors, and keeps the lanes whose index lies beyond them."""
+    lanes, found = index.lanes, index
+    for start in range(0, 256, 4 * lanes):
+        rows = [code.load(code.at(table, start + n * lanes), "i8", lanes) for n in range(4)]
+        place = code.binary("sub", index, start)
+        found = _of_target(code, target.permute_bytes, [found, *rows, place], "i8", lanes)
+    return found
+
+
 def permute(code: Function, target: Target, table: Value, index: Value) -> Value:
     """Looks bytes up in a `byte_table`."""
     if not target.permute_bytes:
         return _permute_by_rows(code, target, table, index)
+    if target.architecture == ARM:
+        return _permute_by_quarters(code, target, table, index)
     a, b, c, d = (code.load(code.at(table, n * index.lanes), "i8", index.lanes) for n in range(4))
     lower, upper = (
         _of_target(code, target.permute_bytes, [first, index, second], "i8", index.lanes)
@@ -182,7 +226,7 @@ def look_up(code: Function, table: Value, entries: NDArray[Any], index: Value) -
 def multiply_add(
     code: Function, target: Target, word: int, sums: Value, x: Value, w: Value
 ) -> Value:
-    """Each lane of both factors holds so many terms."""
+    """Each lane of both factors holds so many terms. Bytes count as in `dot_bytes`."""
     if word == 1:
         return code.intrinsic("fma", x, w, sums)
     return (dot_bytes if word == 4 else dot_pairs)(code, target, sums, x, w)

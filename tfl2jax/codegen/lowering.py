@@ -108,7 +108,7 @@ class Lowering(Schedule):
                 shape, x.dtype, functools.reduce(functools.partial(algebra.apply, op), terms)
             )
         columns = [terms[start :: count // rows] for start in range(math.prod(others))]
-        total = sums.total(columns, has_byte_dot=bool(self.target.dot_bytes))
+        total = sums.total(columns, self.target)
         return Tensor(shape, x.dtype, algebra.wrapped(total, x.dtype))
 
     def combine_rows(self, x: Tensor, op: str) -> Tensor:

@@ -1,9 +1,10 @@
 """Loads and stores vectors whose lanes lie at fixed offsets. Nothing outside those is written."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tfl2jax.codegen.assembly import Function, Value, literal, literals, overload
+from tfl2jax.codegen.targets import Target
 
 Offsets = tuple[int | None, ...]
 """In elements, for each lane. `None` is a lane that does not matter."""
@@ -11,6 +12,12 @@ Offsets = tuple[int | None, ...]
 _MOST_RUNS = 4
 _MOST_SPANNED = 4
 """Values that lie within so many vectors are picked from those, and others are gathered."""
+_LARGEST_PIECE, _REGISTER_BITS = 64, 128
+_FLOAT_BITS = {"float": 32, "double": 64}
+
+
+class Code(Function):
+    target: Target
 
 
 @functools.lru_cache(4096)
@@ -31,7 +38,48 @@ def _mask(count: int, lanes: int) -> Value:
     return literals(tuple(lane < count for lane in range(lanes)), "i1")
 
 
-def _load_run(code: Function, address: Value, scalar: str, count: int, lanes: int) -> Value:
+def _bits(scalar: str) -> int:
+    return _FLOAT_BITS.get(scalar) or int(scalar[1:])
+
+
+def _moves_in_pieces(code: Code, scalar: str, count: int) -> bool:
+    """For Arm, LLVM would take a masked or a very short vector apart, lane by lane."""
+    is_whole = count == _power_of_two(count) and count * _bits(scalar) >= _LARGEST_PIECE
+    return not (code.target.has_masks or is_whole)
+
+
+def _pieces(bits: int) -> Iterator[tuple[int, int]]:
+    """The first bit and the size of each. The largest come first, so each is a lane of its type."""
+    start = 0
+    while start < bits:
+        size = min(_power_of_two(bits - start + 1) // 2, _LARGEST_PIECE)
+        yield start, size
+        start += size
+
+
+def _load_pieces(code: Code, address: Value, scalar: str, count: int, lanes: int) -> Value:
+    bits = max(lanes * _bits(scalar), _REGISTER_BITS)
+    x = Value("i8", bits // 8, "poison")
+    for start, size in _pieces(count * _bits(scalar)):
+        x = code.cast("bitcast", x, f"i{size}", bits // size)
+        piece = code.load(code.at(address, start // 8), x.scalar)
+        x = code.pure(f"insertelement {x}, {piece}, i32 {start // size}", x.scalar, x.lanes)
+    return code.shuffle(code.cast("bitcast", x, scalar, bits // _bits(scalar)), None, range(lanes))
+
+
+def _store_pieces(code: Code, x: Value, address: Value, lanes: Sequence[int]) -> None:
+    each = _bits(x.scalar)
+    bits = max(_power_of_two(len(lanes)) * each, _REGISTER_BITS)
+    x = code.shuffle(x, None, [*lanes, *[None] * (bits // each - len(lanes))])
+    for start, size in _pieces(len(lanes) * each):
+        whole = code.cast("bitcast", x, f"i{size}", bits // size)
+        piece = code.pure(f"extractelement {whole}, i32 {start // size}", whole.scalar)
+        code.store(piece, code.at(address, start // 8))
+
+
+def _load_run(code: Code, address: Value, scalar: str, count: int, lanes: int) -> Value:
+    if count < lanes and _moves_in_pieces(code, scalar, count):
+        return _load_pieces(code, address, scalar, count, lanes)
     if count == lanes:
         return code.load(address, scalar, lanes)
     if count == _power_of_two(count):
@@ -85,7 +133,7 @@ def _plan(offsets: Offsets) -> tuple[list[range], int, Offsets | None] | None:
     return runs, width, tuple(None if at is None else places[at] for at in offsets)
 
 
-def load(code: Function, base: Value, start: int, offsets: Offsets, scalar: str) -> Value:
+def load(code: Code, base: Value, start: int, offsets: Offsets, scalar: str) -> Value:
     """It may also read between the offsets, which count from `start`."""
     if (plan := _plan(offsets)) is None:
         first, last = _runs(offsets)[0].start, _runs(offsets)[-1].stop
@@ -103,13 +151,16 @@ def load(code: Function, base: Value, start: int, offsets: Offsets, scalar: str)
     return code.shuffle(concatenated(code, parts), None, picks) if picks else parts[0]
 
 
-def store(code: Function, x: Value, base: Value, start: int, offsets: Offsets) -> None:
+def store(code: Code, x: Value, base: Value, start: int, offsets: Offsets) -> None:
     lanes = {at: lane for lane, at in enumerate(offsets) if at is not None}
     for run in _runs(offsets):
         count, width = len(run), _power_of_two(len(run))
         picks = [*map(lanes.__getitem__, run), *[None] * (width - count)]
-        part = x if picks == list(range(x.lanes)) else code.shuffle(x, None, picks)
         address = code.at(base, start + run.start, x.scalar)
+        if _moves_in_pieces(code, x.scalar, count):
+            _store_pieces(code, x, address, [lanes[at] for at in run])
+            continue
+        part = x if picks == list(range(x.lanes)) else code.shuffle(x, None, picks)
         if count == width:
             code.store(part, address)
         else:

@@ -129,4 +129,4 @@ def _traffic(call: Call, varying: Set[Buffer]) -> reuse.Traffic:
     lock=threading.Lock(),
 )
 def _object_code(text: str, target: Target) -> bytes:
-    return assembly.object_code(text, target.features)
+    return assembly.object_code(text, target.features, target.architecture)

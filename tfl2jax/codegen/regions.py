@@ -26,7 +26,9 @@ class Region:
 
     def __init__(self, target: Target, threads: int):
         self._target, self._threads = target, threads
-        self.kernels = GeneratedKernels(lanes=target.lanes, has_byte_dot=bool(target.dot_bytes))
+        self.kernels = GeneratedKernels(
+            lanes=target.lanes, has_byte_dot=bool(target.dot_bytes), dot_offset=target.dot_offset
+        )
         self._inputs: dict[int, tuple[Array, Value]] = {}
         self._nodes: list[tuple[Sequence[Value], list[Equation]]] = []
 

@@ -36,7 +36,7 @@ def _windows_of(x: Any, *, window: Window, joins_columns: bool) -> list[Any]:
 def _sums_of(x: Any, w: Any, *, axes: int, outputs: int) -> list[Any]:
     """Over so many last axes of `x`. The axes of `w` that lead its packing broadcast to the rest.
 
-    An int8 `x` counts with `BYTE_BIAS` added.
+    An int8 `x` counts with `BYTE_BIAS` added, and any byte less the target's `dot_offset`.
     """
     dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.int32)
     return [x.update(shape=(*x.shape[: x.ndim - axes], outputs), dtype=dtype)]
@@ -72,13 +72,14 @@ _contract = extension.primitive("contract", _sums_of, _batch_contract)
 class GeneratedKernels(Kernels):
     lanes: int = 0
     has_byte_dot: bool = False
+    dot_offset: int = 0
 
     def matmul(self, x: Factor, w: Factor, bias: Array | None, finish: Finish) -> Array:
         if not _is_covered(x, w):
             return super().matmul(x, w, bias, finish)
         x, w = self._in_words(x, w)
         sums = self._multiplied(x.values, w.values[None], w.zero_point)
-        return finish(add_bias(sums, _folded_bias(x, w, bias)))
+        return finish(add_bias(sums, _folded_bias(x, w, bias, self.dot_offset)))
 
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
@@ -96,7 +97,9 @@ class GeneratedKernels(Kernels):
         can_transform = groups == 1 and isinstance(w.values, np.ndarray) and w.values.itemsize > 1
         pixels = window.positions(x.values)
         if can_transform and winograd.is_worthwhile(window, pixels, w.values, self.lanes):
-            return self._by_winograd(x, w, _folded_bias(x, w, bias), window, finish)
+            return self._by_winograd(
+                x, w, _folded_bias(x, w, bias, self.dot_offset), window, finish
+            )
         joins_columns = groups == 1 and window.dilations[-1] == 1 and size[-1] > 1
         cells = self._windows(x, window, joins_columns=joins_columns)
         rank = len(size) + 1
@@ -109,7 +112,7 @@ class GeneratedKernels(Kernels):
             by_group = jnp.moveaxis(cells.reshape(*positions, *size, groups, depth), -2, rank)
             zero_points = np.broadcast_to(w.zero_point, outputs).reshape(groups, -1)
             sums = self._multiplied(by_group, filters, zero_points).reshape(*positions, outputs)
-        return finish(add_bias(sums, _folded_bias(x, w, bias)))
+        return finish(add_bias(sums, _folded_bias(x, w, bias, self.dot_offset)))
 
     def _by_winograd(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
@@ -196,12 +199,11 @@ def _biased(x: Factor) -> Factor:
     return Factor(x.values, x.zero_point + BYTE_BIAS) if x.values.dtype == np.int8 else x
 
 
-def _folded_bias(x: Factor, w: Factor, bias: Array | None) -> Array | None:
+def _folded_bias(x: Factor, w: Factor, bias: Array | None, dot_offset: int) -> Array | None:
     if x.is_float:
         return bias
-    return fold_zero_point(
-        _biased(x), Factor(w.values.reshape(len(w.values), -1).T, w.zero_point), bias
-    )
+    x = Factor(x.values, _biased(x).zero_point - dot_offset)
+    return fold_zero_point(x, Factor(w.values.reshape(len(w.values), -1).T, w.zero_point), bias)
 
 
 def _packed(filters: Array, lanes: int) -> Array:

@@ -9,21 +9,22 @@ from numpy.typing import NDArray
 
 from tfl2jax.codegen import algebra
 from tfl2jax.codegen.expressions import BYTE, INT32, WORD_BYTES, Expr, bounds_of, scalar
+from tfl2jax.codegen.targets import Target
 
 _INT8, _INT16 = bounds_of(np.dtype(np.int8)), bounds_of(np.dtype(np.int16))
 
 
-def total(columns: Sequence[Sequence[Expr]], *, has_byte_dot: bool) -> Expr:
+def total(columns: Sequence[Sequence[Expr]], target: Target) -> Expr:
     """Terms go together by column of a window, since neighbouring windows share whole columns."""
     terms = [term for row in zip(*columns, strict=True) for term in row]
     if not all(map(_is_short_product, terms)):
         total: Expr = functools.reduce(algebra.add, terms)
         return total
     sums = scalar(0, INT32)
-    step = WORD_BYTES if has_byte_dot and _are_byte_products(terms) else 1
+    step = WORD_BYTES if target.dot_bytes and _are_byte_products(terms) else 1
     for start in range(0, len(columns[0]), step):
         for column in columns:
-            sums = _accumulated(sums, column[start : start + step])
+            sums = _accumulated(sums, column[start : start + step], target)
     return sums
 
 
@@ -43,13 +44,19 @@ def _are_byte_products(terms: Sequence[Expr]) -> bool:
     )
 
 
-def _accumulated(sums: Expr, terms: Sequence[Expr]) -> Expr:
+def _accumulated(sums: Expr, terms: Sequence[Expr], target: Target) -> Expr:
     values, weights = zip(*(term.operands for term in terms), strict=True)
     bounds = algebra.sum_bounds(sums, *terms)
+    if len(terms) == 1 and not target.multiply_pairs:
+        return algebra.add(sums, *terms)
     if len(terms) == 1:
         # The upper half of the weight is zero, so that of the value does not count.
         return algebra.dot(
             "dot_pairs", sums, [algebra.apply("and", *weights, 0xFFFF), *values], bounds
+        )
+    if target.dot_offset:
+        sums = algebra.add(
+            sums, algebra.mul(functools.reduce(algebra.add, weights), target.dot_offset)
         )
     return algebra.dot(
         "dot_bytes", sums, [algebra.folded(_as_word, INT32, *weights), *values], bounds

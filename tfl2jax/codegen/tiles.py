@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax.codegen import instructions, memory
-from tfl2jax.codegen.assembly import Function, Value, literal, scalar_type
+from tfl2jax.codegen.assembly import Value, literal, scalar_type
 from tfl2jax.codegen.expressions import BOOL, Expr
 from tfl2jax.codegen.loops import Index
 from tfl2jax.codegen.memory import Offsets
@@ -21,7 +21,7 @@ GROUP = 4
 """So many vectors of 32-bit lanes make one of bytes."""
 
 
-class Kernel(Function):
+class Kernel(memory.Code):
     def __init__(self, operands: Operands, target: Target):
         super().__init__(*["ptr"] * (1 + len(operands.starts)))
         self.operands, self.target = operands, target
