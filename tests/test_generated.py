@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -124,13 +125,15 @@ def test_winograds_method(kind):
 
 
 def test_winograds_method_is_exact_at_the_extremes_and_keeps_a_nan_in_its_windows():
+    without_byte_dot = replace(TARGETS[-1], dot_bytes=None, dot_offset=0)
+
     def convolved(x, w):
         def function(kernels, x):
             return [kernels.convolve(Factor(x), w, None, Window((3, 3), (1, 1), (1, 1)), unchanged)]
 
         spy = mock.patch.object(winograd, "of_filters", wraps=winograd.of_filters)
         with spy as transformed, jax.numpy_rank_promotion("allow"):
-            (result,) = generated(function, targets.AVX2)(x)
+            (result,) = generated(function, without_byte_dot)(x)
         transformed.assert_called()
         return np.asarray(result)
 
