@@ -46,7 +46,8 @@ def test_no_instruction_becomes_a_call_of_a_library(target, dtype):
     def everything(_, *inputs):
         results = [p.in_jax(*inputs[: p.arity]) for p in primitives]
         results += [inputs[0].astype(new) for new in ("i1", "i4", "i8", "f4", "f8")]
-        return [*results, jnp.rint(inputs[0].clip(0, 99)).astype(np.int32)]
+        bounded = [inputs[0].astype(np.int8).astype(new) * 0.3 for new in ("f4", "f8")]
+        return [*results, *(jnp.rint(real).astype(np.int32) for real in bounded)]
 
     def record(*arguments, object_code=assembly.object_code):
         objects.append(object_code(*arguments))
