@@ -221,27 +221,33 @@ class Function:
 host_name = llvm.get_host_cpu_name
 
 
-def _machine(features: Iterable[str] = ()) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def host_architecture() -> str:
+    return str(llvm.get_process_triple()).partition("-")[0]
+
+
+def _machine(features: Iterable[str] = (), architecture: str | None = None) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     enabled = ",".join(f"+{name}" for name in sorted(features))
-    return llvm.Target.from_default_triple().create_target_machine("", enabled, opt=2, jit=True)
+    triple = f"{architecture}-unknown-linux-gnu" if architecture else llvm.get_default_triple()
+    return llvm.Target.from_triple(triple).create_target_machine("", enabled, opt=2, jit=True)
 
 
 @functools.cache
-def _machine_of(thread: int, features: frozenset[str]) -> Any:
+def _machine_of(thread: int, features: frozenset[str], architecture: str | None) -> Any:
     """Making one takes as long as compiling a small kernel."""
-    return _machine(features)
+    return _machine(features, architecture)
 
 
-def object_code(text: str, features: Iterable[str] = ()) -> bytes:
+def object_code(text: str, features: Iterable[str] = (), architecture: str | None = None) -> bytes:
     """The text is already in the form that it should run in, so no optimizer sees it.
 
     llvmlite's `emit_object` holds one lock for all threads. LLVM needs none while each thread has
     a context and a machine of its own, so this calls the function beneath.
     """
-    machine, library = _machine_of(threading.get_ident(), frozenset(features)), llvm.ffi.lib
+    machine = _machine_of(threading.get_ident(), frozenset(features), architecture)
+    library = llvm.ffi.lib
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,

@@ -42,7 +42,8 @@ def _windows_of(x: Any, *, window: Window, joins_columns: bool) -> list[Any]:
 def _sums_of(x: Any, w: Any, *scales: Any, axes: int, outputs: int, bits: int = 0) -> list[Any]:
     """Over so many last axes of `x`. The axes of `w` that lead its packing broadcast to the rest.
 
-    An int8 `x` counts with `BYTE_BIAS` added. For `bits` and `scales`, see `Product`.
+    An int8 `x` counts with `BYTE_BIAS` added, and any byte less the target's `dot_offset`.
+    For `bits` and `scales`, see `Product`.
     """
     dtype = np.dtype(np.float32 if scales or x.dtype.kind == "f" else np.int32)
     return [x.update(shape=(*x.shape[: x.ndim - axes], outputs), dtype=dtype)]
@@ -79,6 +80,7 @@ _contract = extension.primitive("contract", _sums_of, _batch_contract)
 class GeneratedKernels(Kernels):
     lanes: int = 0
     has_byte_dot: bool = False
+    dot_offset: int = 0
 
     def matmul(self, x: Factor, w: Factor, bias: Array | None, finish: Finish) -> Array:
         if not _is_covered(x, w):
@@ -89,10 +91,10 @@ class GeneratedKernels(Kernels):
             return finish(add_bias(terms.sum(axis=-1, dtype=terms.dtype), bias))
         if _stays_packed(w) and depth % _RUN == 0:
             sums = self._by_runs(x.values.reshape(*rows, -1, _RUN), w.values, w.bits)
-            return finish(add_bias(sums, _folded_bias(x, w, bias)))
+            return finish(add_bias(sums, self._folded_bias(x, w, bias)))
         x, w = self._in_words(x, w)
         sums = self._multiplied(x.values, w.values[None], w.zero_point)
-        return finish(add_bias(sums, _folded_bias(x, w, bias)))
+        return finish(add_bias(sums, self._folded_bias(x, w, bias)))
 
     def matmul_in_blocks(self, x: Factor, w: Factor, scales: Array) -> Array:
         (outputs, blocks), depth = scales.shape, len(x.values)
@@ -135,7 +137,7 @@ class GeneratedKernels(Kernels):
         can_transform = groups == 1 and not is_traced(w.values) and _word_of(x.values) < WORD_BYTES
         pixels = window.positions(x.values)
         if can_transform and winograd.is_worthwhile(window, pixels, w.values, self.lanes):
-            return self._by_winograd(x, w, _folded_bias(x, w, bias), window, finish)
+            return self._by_winograd(x, w, self._folded_bias(x, w, bias), window, finish)
         joins_columns = groups == 1 and window.dilations[-1] == 1 and size[-1] > 1
         cells = self._windows(x, window, joins_columns=joins_columns)
         rank = len(size) + 1
@@ -148,7 +150,7 @@ class GeneratedKernels(Kernels):
             by_group = jnp.moveaxis(cells.reshape(*positions, *size, groups, depth), -2, rank)
             zero_points = np.broadcast_to(w.zero_point, outputs).reshape(groups, -1)
             sums = self._multiplied(by_group, filters, zero_points).reshape(*positions, outputs)
-        return finish(add_bias(sums, _folded_bias(x, w, bias)))
+        return finish(add_bias(sums, self._folded_bias(x, w, bias)))
 
     def _by_winograd(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
@@ -210,6 +212,12 @@ class GeneratedKernels(Kernels):
         unpadded = replace(window, padding="VALID")
         return _slide(padded, window=unpadded, joins_columns=joins_columns)[0]
 
+    def _folded_bias(self, x: Factor, w: Factor, bias: Array | None) -> Array | None:
+        if x.is_float:
+            return bias
+        x = Factor(x.values, _biased(x).zero_point - self.dot_offset)
+        return fold_zero_point(x, Factor(w.values.reshape(len(w.values), -1).T, w.zero_point), bias)
+
     def _in_words(self, x: Factor, w: Factor) -> tuple[Factor, Factor]:
         """The factors in the types that the target multiplies."""
         if x.is_float:
@@ -264,11 +272,3 @@ def _centred(w: Factor, dtype: Any = np.int32) -> Array:
 def _biased(x: Factor) -> Factor:
     """The zero point of the values as kernels multiply them."""
     return Factor(x.values, x.zero_point + BYTE_BIAS) if x.values.dtype == np.int8 else x
-
-
-def _folded_bias(x: Factor, w: Factor, bias: Array | None) -> Array | None:
-    if x.is_float:
-        return bias
-    return fold_zero_point(
-        _biased(x), Factor(w.values.reshape(len(w.values), -1).T, w.zero_point), bias
-    )

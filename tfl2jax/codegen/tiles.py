@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax.codegen import instructions, memory
-from tfl2jax.codegen.assembly import Function, Value, literal, scalar_type
+from tfl2jax.codegen.assembly import Value, literal, scalar_type
 from tfl2jax.codegen.expressions import BOOL, Expr
 from tfl2jax.codegen.forms import Bundled, Slot
 from tfl2jax.codegen.loops import Index
@@ -21,7 +21,7 @@ GROUP = 4
 """So many vectors of 32-bit lanes make one of bytes."""
 
 
-class Kernel(Function):
+class Kernel(memory.Code):
     """`kernel(pointers, start, end)` computes a share of its step. See `loops.share`."""
 
     def __init__(self, pointers: int, target: Target):
