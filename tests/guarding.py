@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from tfl2jax.codegen import Region, arena, loader, programs, targets, usable_target
+from tfl2jax.codegen import Region, arena, assembly, loader, programs, targets, usable_target
 
 PAGE = mmap.PAGESIZE
 _PROT_NONE = 0

@@ -2,7 +2,6 @@
 
 import struct
 from dataclasses import replace
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,12 @@ from checking import assert_equal
 from generators import Draw, seeds
 from generators.formulas import PRIMITIVES
 from generators.networks import KINDS, Network
-from guarding import TARGETS, generated, needs_target
+from guarding import TARGETS, generated, needs_target, traced_programs
 from test_generated import assert_equals_the_portable_rules
+from test_transformers import dense
 
 from tfl2jax.codegen import assembly, instructions, regions, targets
+from tfl2jax.kernels import Factor
 
 pytestmark = needs_target
 
@@ -49,16 +50,26 @@ def test_no_instruction_becomes_a_call_of_a_library(target, dtype):
         bounded = [inputs[0].astype(np.int8).astype(new) * 0.3 for new in ("f4", "f8")]
         return [*results, *(jnp.rint(real).astype(np.int32) for real in bounded)]
 
-    def record(*arguments, object_code=assembly.object_code):
-        objects.append(object_code(*arguments))
-        return objects[-1]
+    with jax.enable_x64(True), traced_programs() as traced:
+        generated(everything, target).trace(x, x, x)
+    ((program, _),) = traced
+    kernels = program.compile(1, [False] * 3).kernels.values()
+    assert kernels and not any(map(undefined_symbols, kernels))
 
-    objects = []
-    with jax.enable_x64(True), mock.patch.object(assembly, "object_code", record):
-        generated(everything, target).lower(x, x, x)
-    kernels = [code for code in objects if b"take_arena" not in code]
-    assert kernels
-    assert all(name.startswith("kernel") for x in kernels for name in undefined_symbols(x))
+
+@pytest.mark.parametrize("target", targets.TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_blocks_of_narrow_weights_compile(bits, target):
+    w, scales = Factor(np.ones((70, 64), np.int8), bits=bits), np.ones((70, 2), np.float16)
+
+    def multiply(kernels, x):
+        return [kernels.matmul_in_blocks(Factor(x, 3), w, scales)]
+
+    with traced_programs() as traced, jax.numpy_rank_promotion("allow"):
+        generated(multiply, target).trace(w.values[0])
+    ((program, _),) = traced
+    kernels = program.compile(7, [True]).kernels.values()
+    assert kernels and not any(map(undefined_symbols, kernels))
 
 
 def _dot_in_portable_code(code, target, name, sums, *factors):
@@ -101,6 +112,14 @@ def test_a_product_on_an_imitation(name, kind, imitation):
         network = Network(Draw(seed, "", kind))
         network.grow(name)
         assert_equals_the_portable_rules(network, seed, [imitation])
+
+
+@pytest.mark.parametrize("scheme", ["static", "hybrid", "blocks"])
+@pytest.mark.parametrize("type", ["int2", "int4", "int8"])
+def test_narrow_weights_on_an_imitation(type, scheme, imitation):
+    for seed in seeds((type, scheme), weight=0.5):
+        d = Draw(seed, "", "qint8" if scheme == "static" else "float32")
+        assert_equals_the_portable_rules(dense(d, type, scheme, 3, 64, 33), seed, [imitation])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "float32", "float64"])

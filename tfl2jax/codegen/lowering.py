@@ -107,7 +107,8 @@ class Lowering(Schedule):
         """Reduces so many last axes."""
         x, kept = self.without_product(x), len(x.shape) - axes
         shape, count = x.shape[:kept], math.prod(x.shape[kept:])
-        if count > (_UNROLLED_PRODUCTS if x.expr.op == "mul" and axes > 1 else _UNROLLED_TERMS):
+        is_filter = x.expr.op == "mul" and axes > 1 and not _runs_along(x.expr)
+        if count > (_UNROLLED_PRODUCTS if is_filter else _UNROLLED_TERMS):
             return self.reduce(x, Reduction(op, axes))
         rows, *others = [size for size in x.shape[kept:] if size > 1] or [1]
         positions = list(itertools.product(*map(range, x.shape[kept:])))
@@ -122,6 +123,11 @@ class Lowering(Schedule):
         columns = [terms[start :: count // rows] for start in range(math.prod(others))]
         total = sums.total(columns, self.target)
         return Tensor(shape, x.dtype, algebra.wrapped(total, x.dtype))
+
+
+def _runs_along(x: Expr) -> bool:
+    """Whether values that are no constants lie side by side along the last axis."""
+    return any(a.view.strides[-1] == 1 for a in expressions.accesses(x) if a.buffer.data is None)
 
 
 @_lowers(*elementwise.PRIMITIVES, when=elementwise.is_covered)

@@ -36,7 +36,7 @@ def kernel(form: Form, target: Target, samples: int, strides: tuple[int, ...]) -
     parts = [
         *sorted(code.declarations),
         code.definition("_", attributes="#0"),
-        f'attributes #0 = {{ nounwind "tune-cpu"="{assembly.host_name()}" ',
+        f'attributes #0 = {{ nounwind "tune-cpu"="{target.tuning or assembly.host_name()}" ',
         f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
     ]
     text = "\n".join(parts)
@@ -50,22 +50,21 @@ def kernel(form: Form, target: Target, samples: int, strides: tuple[int, ...]) -
     lock=threading.Lock(),
 )
 def _started(name: str, text: str, target: Target) -> Kernel:
-    return Kernel(
-        name, threads.submit("llvm", threads.core_count(), object_code, text, target.features)
-    )
+    return Kernel(name, threads.submit("llvm", threads.core_count(), object_code, text, target))
 
 
-def object_code(text: str, features: frozenset[str] = frozenset()) -> bytes:
+def object_code(text: str, target: Target | None = None) -> bytes:
     """It is also kept in the folder of JAX's persistent cache, if there is one."""
+    machine = (sorted(target.features), target.architecture) if target else ((), None)
     settings = jax.config.values
     folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     if not folder:
-        return assembly.object_code(text, features)
-    key = repr((text, sorted(features), llvmlite.__version__, assembly.host_name()))
+        return assembly.object_code(text, *machine)
+    key = repr((text, machine, llvmlite.__version__, assembly.host_name()))
     path = Path(folder, f"tfl2jax-{hashlib.sha256(key.encode()).hexdigest()}")
     with contextlib.suppress(OSError, zlib.error):  # Its checksum tells a file that is cut short.
         return zlib.decompress(path.read_bytes())
-    code = assembly.object_code(text, features)
+    code = assembly.object_code(text, *machine)
     if math.isfinite(settings["jax_persistent_cache_min_compile_time_secs"]):
         with contextlib.suppress(OSError):
             path.parent.mkdir(exist_ok=True)

@@ -83,8 +83,9 @@ def _coarse_bounds(x: Expr) -> Bounds:
     (low, high), widest = x.bounds, expressions.bounds_of(x.dtype)
     if x.dtype.kind == "f":
         return (-sys.float_info.max, sys.float_info.max) if math.isfinite(high) else widest
+    least = min(low, widest[0] + 1)
     if x.op != "scalar" or x.dtype != INT32:
-        return widest
+        return (least, widest[1]) if x.dtype == INT32 else widest
     if low == BYTE_BIAS:
         return x.bounds
-    return BYTE[1] if low >= BYTE[1] else widest[0], BYTE[0] if high <= BYTE[0] else widest[1]
+    return BYTE[1] if low >= BYTE[1] else least, BYTE[0] if high <= BYTE[0] else widest[1]

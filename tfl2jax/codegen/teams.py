@@ -5,12 +5,12 @@ work through their own parts and then through the others'. So nothing waits for 
 """
 
 import ctypes
-import platform
 from ctypes import c_char, c_int64, c_void_p
 
-from tfl2jax.codegen.assembly import Value, literal
+from tfl2jax.codegen.assembly import Value, host_architecture, literal
 from tfl2jax.codegen.loops import WHOLE
 from tfl2jax.codegen.native import Code, named
+from tfl2jax.codegen.targets import X86
 
 WORTH_A_SEAT = 2**12
 """In cycles. Dealing a step, and moving its data between cores, takes some hundreds."""
@@ -21,7 +21,7 @@ _SPINS = 2**10
 """After so many, a waiting thread offers its core to any other that wants it."""
 SEAT_BYTES = 128
 """Counters this far apart share no line of cache."""
-_PAUSE = "pause" if platform.machine() == "x86_64" else "yield"
+_PAUSE = "pause" if host_architecture() == X86 else "yield"
 
 LONG_CALLS = named("long_calls")
 """How many are running in this process. Each that is not a helper's own takes a core from it."""
