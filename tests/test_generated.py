@@ -46,7 +46,7 @@ def as_if_large():
         mock.patch.object(operands, "_LARGEST_BUNDLED", 0),
         mock.patch.object(tiling, "CACHE_BYTES", 2**10),
         mock.patch.object(calls, "_WORTH_A_THREAD", 1),
-        mock.patch.multiple(teams, WORTH_A_SEAT=1, _WORTH_A_PART=8),
+        mock.patch.multiple(teams, _SEAT_CYCLES=1, _WORTH_A_PART=8),
     ):
         yield
 

@@ -23,6 +23,7 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     )
 }
 """The tensor types that hold numbers. The others are string, resource and variant."""
+_OBJECT = np.dtype(object)
 
 
 def code_range(dtype: np.dtype[Any]) -> tuple[int, int]:
@@ -136,7 +137,7 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return DTYPES.get(self.type, np.dtype(object))
+        return DTYPES.get(self.type, _OBJECT)
 
     @property
     def is_constant(self) -> bool:

@@ -30,6 +30,8 @@ class Bundled(NamedTuple):
     """In bytes."""
     size: int
     dtype: np.dtype[Any]
+    pointer: int = 0
+    """A large table has one of its own."""
 
 
 class Term(NamedTuple):

@@ -155,6 +155,12 @@ def _narrow_portably(code: Function, vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
+def pinned(code: Function, target: Target, x: Value) -> Value:
+    """LLVM then computes it here. It would rather do so late, and spill all that it needs."""
+    register = "w" if target.architecture == ARM else "v"
+    return code.do(f'call {x.type} asm sideeffect "", "={register},0"({x})', x.scalar, x.lanes)
+
+
 def pair_sums(code: Function, target: Target, x: Value) -> Value:
     """Of int16, as int32."""
     return dot_pairs(code, target, literal(0, "i32", target.lanes), x, literal(1, "i16", x.lanes))

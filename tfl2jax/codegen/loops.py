@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from tfl2jax import threads
 from tfl2jax.codegen.assembly import Function, Value, literal
 
 Index = Value | int
@@ -9,7 +10,6 @@ Index = Value | int
 
 WHOLE = 2**20
 """A kernel's share of its step starts and ends at some parts of this."""
-_ENOUGH_TO_SHARE = 14
 
 
 def counts_of(shape: Sequence[int], extents: Sequence[int]) -> list[int]:
@@ -17,8 +17,12 @@ def counts_of(shape: Sequence[int], extents: Sequence[int]) -> list[int]:
 
 
 def best_to_share(counts: Sequence[int]) -> int:
-    """Which of some nested loops threads should split: the outermost that is long enough."""
-    return max(range(len(counts)), key=lambda axis: min(counts[axis], _ENOUGH_TO_SHARE))
+    """Which of some nested loops threads should split: the outermost that is long enough.
+
+    That tends to be the same from step to step, so that rows stay in one core's cache.
+    """
+    enough = 3 * threads.core_count()
+    return max(range(len(counts)), key=lambda axis: min(counts[axis], enough))
 
 
 def share(code: Function, count: int) -> Iterator[Index]:

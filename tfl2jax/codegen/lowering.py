@@ -109,7 +109,9 @@ class Lowering(Schedule):
         shape, count = x.shape[:kept], math.prod(x.shape[kept:])
         is_filter = x.expr.op == "mul" and axes > 1 and not _runs_along(x.expr)
         if count > (_UNROLLED_PRODUCTS if is_filter else _UNROLLED_TERMS):
-            return self.reduce(x, Reduction(op, axes))
+            return self.reduce(
+                Tensor(x.shape, x.dtype, sums.term(x.expr, self.target)), Reduction(op, axes)
+            )
         rows, *others = [size for size in x.shape[kept:] if size > 1] or [1]
         positions = list(itertools.product(*map(range, x.shape[kept:])))
         terms = [

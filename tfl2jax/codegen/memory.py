@@ -9,6 +9,7 @@ from tfl2jax.codegen.targets import Target
 Offsets = tuple[int | None, ...]
 """In elements, for each lane. `None` is a lane that does not matter."""
 
+_LINE_BYTES = 64
 _MOST_RUNS = 4
 _MOST_SPANNED = 4
 """Values that lie within so many vectors are picked from those, and others are gathered."""
@@ -99,6 +100,29 @@ def concatenated(code: Function, parts: Sequence[Value]) -> Value:
             for a, b in zip(parts[::2], seconds, strict=False)
         ]
     return parts[0]
+
+
+def interleaved(code: Function, a: Value, b: Value, distance: int) -> list[Value]:
+    """The first of each two runs of so many lanes, in turns from both, and then the second."""
+    picks = [a.lanes * bool(lane & distance) + (lane & ~distance) for lane in range(a.lanes)]
+    return [code.shuffle(a, b, [pick + half for pick in picks]) for half in (0, distance)]
+
+
+def transposed(code: Function, vectors: Sequence[Value]) -> list[Value]:
+    """Of a square."""
+    rows = list(vectors)
+    for distance in (2**power for power in range(len(rows).bit_length() - 1)):
+        for n in (n for n in range(len(rows)) if not n & distance):
+            rows[n], rows[n + distance] = interleaved(code, rows[n], rows[n + distance], distance)
+    return rows
+
+
+def prefetch(code: Function, start: Value, size: int) -> None:
+    """So many bytes, into the second level of cache. They may lie anywhere."""
+    for line in range(0, size, _LINE_BYTES):
+        code.call(
+            "llvm.prefetch.p0", [code.at(start, line), *(literal(n, "i32") for n in (0, 2, 1))]
+        )
 
 
 def gather(code: Function, base: Value, indices: Value, scalar: str) -> Value:

@@ -11,17 +11,20 @@ from tfl2jax.codegen import expressions, forms
 from tfl2jax.codegen.expressions import BOOL, BYTE, INT32, Bounds, Expr
 from tfl2jax.codegen.forms import Bundled, Form, Term
 from tfl2jax.codegen.schedule import BYTE_BIAS, Step
-from tfl2jax.codegen.views import Access, Buffer, View
+from tfl2jax.codegen.views import Access, Buffer, View, constant_access
 
 ALIGNMENT = 64
 _LARGEST_BUNDLED = 2**18
 """A larger constant stays an array of its own, which programs for other shapes can share."""
+_LARGEST_BUNDLED_TABLE = 2**12
 
 
 class Operands:
     """The first pointer is to the step's small constants, and the others are into its buffers."""
 
-    def __init__(self, step: Step):
+    def __init__(self, step: Step, tables: dict[bytes, Buffer]):
+        """`tables` collects the large ones, which all steps share."""
+        self._tables = tables
         self._constants = bytearray()
         self._offsets: dict[Hashable, int] = {}
         self.starts: dict[Buffer, int] = {}
@@ -35,7 +38,12 @@ class Operands:
         self.size = len(self._constants)
 
     def take_constants(self) -> bytearray:
-        constants, self._constants, self._offsets = self._constants, bytearray(), {}
+        constants, self._constants, self._offsets, self._tables = (
+            self._constants,
+            bytearray(),
+            {},
+            {},
+        )
         return constants
 
     def _term(self, x: Expr, operands: tuple[int, ...]) -> Term:
@@ -54,17 +62,24 @@ class Operands:
             pointer = 0
             start = -self._bundle(buffer, buffer.data.tobytes, ALIGNMENT) // buffer.dtype.itemsize
         else:
-            pointer = self._pointers.setdefault(buffer, 1 + len(self._pointers))
+            pointer = self._pointer_to(buffer)
             start = self.starts.setdefault(buffer, view.offset)
         view = View(view.shape, view.strides, view.offset - start)
         slot = forms.slot(buffer.role, buffer.dtype, pointer)
         return Access(slot, view, tuple(map(self._access, shifts)))
+
+    def _pointer_to(self, buffer: Buffer) -> int:
+        return self._pointers.setdefault(buffer, 1 + len(self._pointers))
 
     def _value(self, x: Expr) -> Any:
         """Zeros and booleans are part of the code. An int32 is followed by its nearest byte."""
         data = x.value.tobytes()
         if x.op == "scalar" and (x.dtype == BOOL or not any(data)):
             return x.value.item()
+        if len(data) > _LARGEST_BUNDLED_TABLE:
+            table = self._tables.setdefault(data, constant_access(x.value, x.value.shape).buffer)
+            self.starts[table] = 0
+            return Bundled(0, x.value.size, x.value.dtype, self._pointer_to(table))
         if x.op == "scalar" and x.dtype == INT32:
             data += bytes([min(max(x.value.item(), BYTE[0]), BYTE[1])])
         start = self._bundle((x.op, data), lambda: data, 8 if x.op == "scalar" else ALIGNMENT)

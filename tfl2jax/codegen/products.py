@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tfl2jax.codegen import expressions, loops, matrices, tiling
+from tfl2jax.codegen import expressions, loops, matrices, memory, tiling
 from tfl2jax.codegen.assembly import Value
 from tfl2jax.codegen.expressions import Expr, Product
 from tfl2jax.codegen.loops import Index
@@ -84,7 +84,10 @@ class _Nest:
             scalar, turn = element_type(packed), each * code.target.lanes
             strides = [stride * turn for stride in View.dense(counts).strides]
             first = loops.advanced(code, starts[packed], strides, indices, scalar)
-            return [code.at(first, n * math.prod(counts) * turn, scalar) for n in range(blocks)]
+            block, size = math.prod(counts) * turn, packed.buffer.dtype.itemsize
+            for n in range(blocks, 2 * blocks) if self.plan.prefetches else ():
+                memory.prefetch(code, code.at(first, n * block, scalar), turn * size)
+            return [code.at(first, n * block, scalar) for n in range(blocks)]
 
         for indices in loops.carrying(code, counts, carried):
             x = loops.advanced(code, starts[product.x], x_strides, indices, element_type(product.x))

@@ -39,7 +39,8 @@ class Program:
         self.inputs, self.outputs, self.target = inputs, outputs, target
         self.aliases = {inputs.index(x): n for n, x in enumerate(outputs) if x.role == "input"}
         """The place of each input that is overwritten, and of the output that it becomes."""
-        operands = list(map(Operands, steps))
+        tables: dict[bytes, Buffer] = {}
+        operands = [Operands(step, tables) for step in steps]
         offsets = itertools.accumulate((own.size for own in operands), initial=0)
         cycles = [tiling.cycles(target, step) for step in steps]
         self._calls = list(map(Call, operands, offsets, map(_spans, steps), cycles))
@@ -69,9 +70,8 @@ class Program:
         """Once, since caches keep a program for longer than its weights should stay."""
         bundle = b"".join(call.operands.take_constants() for call in self._calls) or bytes(1)
         large = [buffer.data for buffer in self._large if buffer.data is not None]
-        for call in self._calls:
-            for buffer in call.spans:
-                buffer.data = None
+        for buffer in itertools.chain(self._large, *(call.spans for call in self._calls)):
+            buffer.data = None
         return [np.frombuffer(bundle, np.uint8), *large]
 
     @functools.cached_property

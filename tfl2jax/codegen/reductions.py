@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfl2jax.codegen import expressions, instructions, loops, tiling
+from tfl2jax.codegen import expressions, instructions, loops, memory, tiling
 from tfl2jax.codegen.assembly import Value, literal, literals, scalar_type
 from tfl2jax.codegen.expressions import Expr
 from tfl2jax.codegen.loops import Index
@@ -86,9 +86,8 @@ class _Nest:
 
         def halved(distance: int) -> Iterator[tuple[Value, np.ndarray]]:
             is_second = lanes & distance > 0
-            start = np.where(is_second, len(lanes), 0) + (lanes & ~distance)
             for (a, first), (b, second) in zip(owned[::2], [*owned[1::2], owned[-1]], strict=False):
-                halves = (code.shuffle(a, b, (start + n).tolist()) for n in (0, distance))
+                halves = memory.interleaved(code, a, b, distance)
                 yield self._combine(*halves), np.where(is_second, second, first)
 
         for power in reversed(range(len(lanes).bit_length() - 1)):

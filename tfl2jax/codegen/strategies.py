@@ -87,7 +87,8 @@ class GeneratedKernels(Kernels):
             return super().matmul(x, w, bias, finish)
         *rows, depth = x.values.shape
         if is_traced(w.values) and x.copies * math.prod(rows) <= _FEW_ROWS:
-            terms = x.widened()[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
+            steps = x.values if x.is_float else x.widened().astype(np.int16).astype(np.int32)
+            terms = steps[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
             return finish(add_bias(terms.sum(axis=-1, dtype=terms.dtype), bias))
         if _stays_packed(w) and depth % _RUN == 0:
             sums = self._by_runs(x.values.reshape(*rows, -1, _RUN), w.values, w.bits)

@@ -28,6 +28,16 @@ def total(columns: Sequence[Sequence[Expr]], target: Target) -> Expr:
     return sums
 
 
+def term(x: Expr, target: Target) -> Expr:
+    """One of a long sum. Where it is a product of int16, that is quicker than one of int32."""
+    is_short = x.op == "mul" and x.dtype == INT32 and all(f.lies_in(_INT16) for f in x.operands)
+    if not (is_short and target.multiply_pairs):
+        return x
+    first, second = x.operands
+    halves = algebra.apply("and", first, 0xFFFF), second
+    return algebra.dot("dot_pairs", scalar(0, INT32), halves, x.bounds)
+
+
 def _is_short_product(x: Expr) -> bool:
     is_weighted = x.op == "mul" and x.dtype == INT32 and x.operands[1].is_constant
     return is_weighted and all(factor.lies_in(_INT16) for factor in x.operands)

@@ -5,6 +5,7 @@ work through their own parts and then through the others'. So nothing waits for 
 """
 
 import ctypes
+import math
 from ctypes import c_char, c_int64, c_void_p
 
 from tfl2jax.codegen.assembly import Value, host_architecture, literal
@@ -12,8 +13,8 @@ from tfl2jax.codegen.loops import WHOLE
 from tfl2jax.codegen.native import Code, named
 from tfl2jax.codegen.targets import X86
 
-WORTH_A_SEAT = 2**12
-"""In cycles. Dealing a step, and moving its data between cores, takes some hundreds."""
+_SEAT_CYCLES = 2**9
+"""What each further seat adds to the time that a step takes to deal."""
 _WORTH_A_PART = 2**14
 _MOST_PARTS = 8
 """For each seat. They even out cores of unequal speed."""
@@ -46,7 +47,7 @@ class Team(ctypes.Structure):
 
 def split(cycles: float, team: int) -> tuple[int, int]:
     """How many seats a step should be dealt to, and how many parts to each."""
-    seats = min(max(int(cycles // WORTH_A_SEAT), 1), team)
+    seats = min(max(math.isqrt(int(cycles // _SEAT_CYCLES)), 1), team)
     return seats, min(max(int(cycles // (seats * _WORTH_A_PART)), 1), _MOST_PARTS)
 
 

@@ -35,7 +35,8 @@ class Terms:
         for word in range(product.weighted_words):
             weights = [self._weights(at, word) for at in self.blocks]
             if product.has_zero_point_word:
-                negated = [code.binary("sub", *pair) for pair in zip(negated, weights, strict=True)]
+                lowered = (code.binary("sub", *pair) for pair in zip(negated, weights, strict=True))
+                negated = [instructions.pinned(code, code.target, x) for x in lowered]
             self._add_word(word, weights, own)
         if product.has_zero_point_word:
             self._add_word(product.weighted_words, negated, own)
@@ -55,6 +56,7 @@ class Terms:
             terms = code.splat(first, code.target.lanes)
             for n, block in enumerate(weights, place * len(weights)):
                 sums[n] = instructions.multiply_add(code, code.target, size, sums[n], terms, block)
+        sums[:] = (instructions.pinned(code, code.target, x) for x in sums)
         code.barrier()
 
     def _weights(self, block: Value, word: int) -> Value:

@@ -30,7 +30,7 @@ class Kernel(memory.Code):
         self._pointers = [self.load(self.at(listed, n, "ptr"), "ptr") for n in range(pointers)]
 
     def bundled(self, constant: Bundled) -> Value:
-        return self.at(self._pointers[0], constant.start)
+        return self.at(self._pointers[constant.pointer], constant.start)
 
     def locate(self, access: Access, origin: Sequence[Index]) -> tuple[Value, int]:
         """A pointer, and a fixed number of elements from there."""
@@ -117,6 +117,9 @@ class Tile:
         code, count = self.code, len(self._vectors)
         if x.op == "scalar":
             return [self._scalar(x)] * count
+        if x.access and self._is_turned(x.access):
+            columns = Tile(code, self.origin, self._vectors.swapaxes(0, 1))
+            return memory.transposed(code, columns.lanes(x))
         if x.access:
             return [self._widened(value, x.access.buffer.dtype) for value in self._load(x.access)]
         if x.op == "permute":
@@ -148,6 +151,14 @@ class Tile:
             ]
         operands = zip(*map(self.lanes, x.operands), strict=True)
         return [instructions.emit(code, code.target, x, each) for each in operands]
+
+    def _is_turned(self, access: Access) -> bool:
+        """Whether this is a square, in whose columns the values lie side by side."""
+        count, lanes, rank = self._vectors.shape
+        if count != lanes or self._vectors.min() < 0:
+            return False
+        offsets = self._vectors @ access.view.strides[:rank]
+        return bool((np.diff(offsets, axis=0) == 1).all() and (np.diff(offsets) > 1).all())
 
     def _scalar(self, x: Expr) -> Value:
         scalar, lanes = scalar_type(x.dtype), self.code.target.lanes
@@ -185,10 +196,11 @@ class Tile:
             byte = code.load(code.at(code.bundled(x.value), 4), "i8") if is_bundled else None
             spread = code.splat(byte or literal(x.value, "i8"), GROUP * target.lanes)
             return [spread] * -(-len(self._vectors) // GROUP)
-        if x.access and x.access.buffer.dtype == UINT8:
+        if x.access and x.access.buffer.dtype == UINT8 and not self._is_turned(x.access):
             return self._load(x.access, GROUP)
         is_biased = x.op == "add" and x.operands[1].bounds == (BYTE_BIAS, BYTE_BIAS)
-        if is_biased and (source := x.operands[0].access) and source.buffer.dtype == INT8:
+        source = x.operands[0].access if is_biased else None
+        if source and source.buffer.dtype == INT8 and not self._is_turned(source):
             return list(map(self._flipped, self._load(source, GROUP)))
         if x.op == "permute":
             table = code.bundled(x.value)

@@ -16,6 +16,7 @@ CACHE_BYTES = 2**20
 _LATENCY = 4
 """Of a multiply-add, in cycles. Two of them start in each."""
 _MOST_BLOCKS, _MOST_PIXELS = 6, 28
+_GATHERED_STRIDE, _FEW_SOURCES = 4, 4
 ENOUGH_SUMS = 2 * _LATENCY
 """With one output, as in a zero point's sums, more pixels would only take longer to compile."""
 
@@ -43,7 +44,10 @@ def cycles(target: Target, step: Step) -> float:
 def elementwise(target: Target, value: Expr, destination: Access) -> list[int]:
     """A tile's size along each axis: some channels of some neighbouring pixels."""
     shape, sources, lanes = destination.view.shape, expressions.accesses(value), target.lanes
-    *_, width, depth = 1, *_tileable(shape, [t for x in (*sources, destination) for t in x.shifts])
+    sizes = _tileable(shape, [t for x in (*sources, destination) for t in x.shifts])
+    if square := _square(sources, sizes, lanes):
+        return square
+    *_, width, depth = 1, *sizes
     varying = [x.buffer for x in sources if x.buffer.role != "constant"]
     has_window = len(varying) > len(set(varying)) + 1
     room = lanes * (target.registers // 4 if has_window else GROUP)
@@ -63,6 +67,16 @@ def elementwise(target: Target, value: Expr, destination: Access) -> list[int]:
     return [*[1] * len(shape), *min(tiles, key=cost)][-len(shape) :]
 
 
+def _square(sources: Sequence[Access], sizes: Sequence[int], lanes: int) -> list[int] | None:
+    """A tile that is turned in registers, for a transposition that would otherwise gather."""
+    *others, last = range(len(sizes))
+    apart = (x.view.strides for x in sources if x.view.strides[last] > _GATHERED_STRIDE)
+    axes = [axis for strides in apart for axis in others if strides[axis] == 1]
+    if not axes or min(sizes[axes[0]], sizes[last]) < lanes or len(sources) > _FEW_SOURCES:
+        return None
+    return [lanes if axis in (axes[0], last) else 1 for axis in range(len(sizes))]
+
+
 def runs_along_rows(target: Target, value: Expr, kept: int) -> bool:
     """Whether a reduction's terms lie closer along its last axis than from result to result."""
     sources = expressions.accesses(value)
@@ -80,7 +94,7 @@ def rows(target: Target, value: Expr, shape: Shape) -> list[int]:
     """The tile of such a reduction: some neighbouring results."""
     tables = [table for x in expressions.accesses(value) for table in x.shifts]
     *others, last = _tileable(shape, tables)
-    is_light = len(expressions.in_order(value)) <= 8
+    is_light = len(expressions.in_order(value)) <= 10
     return [*[1] * len(others), min(last, target.lanes, ENOUGH_SUMS if is_light else 2)]
 
 
@@ -95,6 +109,8 @@ class ProductTiling(NamedTuple):
     """How many pixels a register of the matrix unit holds, if that is used."""
     keeps_weights: bool = False
     """Whether the weights of a tile stay in cache while all pixels pass, or the other way round."""
+    prefetches: bool = False
+    """Whether each weight is only used once, so that the next tile's should be on their way."""
 
 
 def product(target: Target, value: Expr, product: Product) -> ProductTiling:
@@ -124,8 +140,9 @@ def product(target: Target, value: Expr, product: Product) -> ProductTiling:
     tiles = list(_vector_tiles(target, product, sizes, all_blocks))
     if target.has_matrix_unit and product.word == WORD_BYTES and not product.sums_runs_apart:
         tiles += _matrix_tiles(product, sizes, all_blocks)
-    keeps_weights = WORD_BYTES * words * outputs > CACHE_BYTES // 4
-    return min(tiles, key=cost)._replace(keeps_weights=keeps_weights)
+    best, size = min(tiles, key=cost), WORD_BYTES * words * outputs
+    prefetches = size > CACHE_BYTES // 16 and best.extents == tuple(positions)
+    return best._replace(keeps_weights=size > CACHE_BYTES // 4, prefetches=prefetches)
 
 
 def _vector_tiles(

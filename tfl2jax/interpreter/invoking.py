@@ -3,6 +3,7 @@
 Only a batch that the graph cannot take as one call, which LiteRT refuses, is run sample by sample.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ def run(
     model: Model, state: State, inputs: Sequence[NDArray[Any]], samples: int | None
 ) -> tuple[dict[int, Any], State]:
     """The outputs by tensor index, with all their 64 bits, and the state afterwards."""
-    with jax.enable_x64(True):
+    with jax.enable_x64(True) if plan_of(model).needs_64_bits else contextlib.nullcontext():
         if samples is not None:
             results = model.predict(*_stacked(model, inputs, samples), progress=False)
         elif _looks_like_a_batch(model, inputs):
@@ -100,6 +101,8 @@ def _stacked(model: Model, inputs: Sequence[NDArray[Any]], count: int) -> list[N
 
 
 def _looks_like_a_batch(model: Model, inputs: Sequence[NDArray[Any]]) -> bool:
+    if all(x.shape[:1] == (1,) for x in inputs):
+        return False
     pairs = zip(inputs, _lead_with_batch(model), strict=True)
     has_many = any(is_batch and x.shape[:1] != (1,) for x, is_batch in pairs)
     ranks = zip(inputs, model.inputs, strict=True)

@@ -83,10 +83,7 @@ class Trace:
         ):
             executable = self._compiler.compile(function, (constants, *arguments), device, options)
 
-        def program(*arguments: Any) -> Any:
-            with jax.disable_jit(False):
-                return executable(constants, *arguments)
-
+        program = functools.partial(executable, constants)
         return jax.enable_x64(True)(program) if self._needs_64_bits else program
 
     @functools.cached_property
