@@ -10,9 +10,11 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 class Looped:
     """One interpreter in a loop over `[samples, *shape]` arrays, `batch` samples a call."""
 
-    def __init__(self, path, arrays, *, threads=None, batch=1, resolver=OpResolverType.AUTO):
+    def __init__(
+        self, path, arrays, *, threads=None, batch=1, resolver=OpResolverType.AUTO, kind=Interpreter
+    ):
         self.batch = batch
-        self.interpreter = interpreter = Interpreter(
+        self.interpreter = interpreter = kind(
             str(path), num_threads=threads, experimental_op_resolver_type=resolver
         )
         self.inputs = [detail["index"] for detail in interpreter.get_input_details()]

@@ -17,6 +17,7 @@ from benchmarks.timing import peak_bytes, race
 from tfl2jax import testing
 from tfl2jax.api.model import plan_of
 from tfl2jax.calling.batching import leads_with_batch
+from tfl2jax.interpreter import Interpreter
 from tfl2jax.testing import probes, running, samples
 from tfl2jax.testing.oracle import Oracle
 from tfl2jax.testing.parity import as_tuple
@@ -116,6 +117,9 @@ def throughput(path, model, few, seconds):
     }
     if all(leads_with_batch(spec.shape) for spec in model.inputs):
         contenders["batch"] = on_first(lambda xs: as_tuple(model(*(x[:, 0] for x in xs))), count)
+    if not model.stateful and plan_of(model).blueprint.arithmetic == "reference":
+        ours = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF, kind=Interpreter)
+        contenders["invoke"] = on_first(ours, max(count // 4, PERIOD))
     # The reference kernels refuse a few files and abort on others, so a child tries them first.
     with contextlib.suppress(testing.OracleError), Oracle() as oracle:
         oracle.run(path.read_bytes(), [[x[0, ...] for x in arrays]])
@@ -126,6 +130,8 @@ def throughput(path, model, few, seconds):
     def keep(name, result):
         if name == "call":
             timed.keep(WAYS[name], tuple(running.stacked(result)))
+        elif name == "invoke":
+            timed.keep(WAYS["call"], tuple(result))
         elif name in WAYS:
             for outputs in result if name == "vmap" else [result]:
                 timed.keep(WAYS[name], outputs)
@@ -133,6 +139,7 @@ def throughput(path, model, few, seconds):
     best = race(contenders, keep)
     near_ties = timed.check().near_ties
     winner = min([*tuned, "stock"], key=best.get)
+    best["all cores"] = min(best["stock"], best.get(f"{cores} threads, batch 1", best["stock"]))
     return best | {"tuned": best[winner], "tuned_set_up": winner, "near_ties": len(near_ties)}
 
 

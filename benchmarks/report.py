@@ -14,6 +14,8 @@ WHOLE = {
     "batch vs predict": lambda m: m["predict"] / m["batch"],
     "vmap vs predict": lambda m: m["predict"] / m["vmap"],
     "one call vs stock": lambda m: m["stock"] / m["call"],
+    "one call vs all cores": lambda m: m["all cores"] / m["call"],
+    "invoke vs stock": lambda m: m["stock"] / m["invoke"],
     "first result, s": lambda m: m["first_result"],
 }
 STREAMING = {
@@ -21,8 +23,15 @@ STREAMING = {
     "scan vs stock": lambda m: m["stock"] / m["scan"],
     "64 streams vs stock": lambda m: m["stock"] / m["streams"],
 }
+
+
+def _is_over_50_us(m):
+    return m["stock"] > 5e-5
+
+
 SUMMARY = [
     ("`predict` against tuned LiteRT", "vs tuned", 2, None),
+    ("The same without models over 10", "vs tuned", 2, lambda m: m["tuned"] < 10 * m["predict"]),
     ("`predict` against stock LiteRT", "vs stock", 4, None),
     (
         "`predict` against the reference kernels, integer models",
@@ -33,11 +42,13 @@ SUMMARY = [
     ("`model(batch)` against `predict`", "batch vs predict", 1 / 1.2, None),
     ("`jit(vmap(model))`, batch 32, against `predict`", "vmap vs predict", 0.8, None),
     (
-        "One call against stock, models over 0.2 ms",
-        "one call vs stock",
-        1,
-        lambda m: m["stock"] > 2e-4,
+        "One call against LiteRT on all cores, models over 1 ms",
+        "one call vs all cores",
+        1.3,
+        lambda m: m["all cores"] > 1e-3,
     ),
+    ("One call against stock, models over 50 µs", "one call vs stock", 1, _is_over_50_us),
+    ("`Interpreter.invoke` against stock, the same", "invoke vs stock", 1, _is_over_50_us),
     ("`scan` against stock", "scan vs stock", 2, None),
     ("64 streams under `vmap` against stock", "64 streams vs stock", 5, None),
 ]

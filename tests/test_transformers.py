@@ -8,7 +8,7 @@ import pytest
 from building import Net, file_of
 from checking import assert_agree, assert_equal
 from generators import Draw, seeds
-from guarding import needs_target, traced_programs
+from guarding import assert_stays_in_bounds, needs_target, traced_programs
 from test_generated import assert_equals_the_portable_rules
 from test_regions import calls_in
 
@@ -64,6 +64,21 @@ def test_narrow_weights_stay_narrow_and_make_zeros_of_zeros(type, bits, scheme):
     ((_, constants),) = traced
     assert sum(x.nbytes for x in constants) < 32 * 17 * 128 * (bits + 1.5) / 8
     assert not np.any(y)
+
+
+@pytest.mark.parametrize("scheme", ["static", "hybrid", "blocks"])
+@pytest.mark.parametrize("type", ["int2", "int4", "int8"])
+def test_weights_that_are_arguments_are_multiplied_as_they_lie(type, scheme):
+    for seed in seeds((type, scheme), weight=0.5):
+        d = Draw(seed, "", "float32")
+        layer = dense(d, type, scheme, d.choice(1, 3), d.choice(64, 320, 576), d.choice(5, 33))
+        model, portable = (tfl2jax.load(layer.file(), backends=x) for x in ("CpuAcc", "CpuRef"))
+        with traced_programs() as traced:
+            actual = jax.jit(tfl2jax.Model.__call__)(model, *layer.inputs)
+        assert_agree(actual, [np.asarray(portable(*layer.inputs))])
+        for program, constants in traced:
+            assert_stays_in_bounds(program, constants, seed)
+        assert traced or scheme == "blocks"
 
 
 def test_a_composite_joins_the_region_around_it():

@@ -6,7 +6,7 @@ the values of the tensors and in the state.
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import jax
 from tfl2jax import folding
 from tfl2jax.arrays import Array, is_symbolic, is_traced
 from tfl2jax.codegen import Region, Value
-from tfl2jax.ir import Graph
+from tfl2jax.ir import Graph, Node
 from tfl2jax.kernels import Kernels
 from tfl2jax.ops.variables import State
 from tfl2jax.passes.fusion import Task
@@ -47,7 +47,7 @@ class Partition:
         node, rule = task
         values, region = self._values, self._region
         operands = [values[index] for index in node.operands]
-        unknown = [index for index in dict.fromkeys(node.operands) if _is_unknown(values[index])]
+        unknown = [index for index in _with_scales(self._graph, node) if _is_unknown(values[index])]
         shaping = {index for slot, index in rule.slots(node) if slot.role in _SHAPING_ROLES}
         if not (region and unknown) or shaping.intersection(unknown) or is_symbolic(*operands):
             return None
@@ -86,6 +86,13 @@ class Partition:
         self._state.update((key, arrays[x]) for key, x in variables.items())
         self._deferred.clear()
         self._names.clear()
+
+
+def _with_scales(graph: Graph, node: Node) -> Iterable[int]:
+    """Its operands, and the tensors that hold the scales and zero points of their blocks."""
+    blocks = filter(None, (graph.tensors[index].block_quantization for index in node.operands))
+    more = (i for each in blocks for i in (each.scales, each.zero_points) if i is not None)
+    return dict.fromkeys([*node.operands, *more])
 
 
 def _identity(

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-_SCALARS = {"b1": "i1", "f4": "float", "f8": "double"}
-_SUFFIXES = {"float": "f32", "double": "f64"}
+_SCALARS = {"b1": "i1", "f2": "half", "f4": "float", "f8": "double"}
+_SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
 
 
 class Value(NamedTuple):

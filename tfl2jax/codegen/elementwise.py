@@ -9,7 +9,7 @@ import numpy as np
 from tfl2jax.codegen import algebra, elementary
 from tfl2jax.codegen.algebra import apply, where
 from tfl2jax.codegen.equations import Equation
-from tfl2jax.codegen.expressions import BOOL, FLOAT32, FLOAT64, INT32, Expr
+from tfl2jax.codegen.expressions import BOOL, FLOAT32, FLOAT64, INT32, Expr, bounds_of, scalar
 
 
 def _divide(a: Expr, b: Expr) -> Expr:
@@ -49,6 +49,9 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "clamp": lambda low, x, high: algebra.clamp(x, low, high),
     "convert_element_type": _cast,
     "div": _divide,
+    "tfl2jax_dot_pairs": lambda *pair: algebra.dot(
+        "dot_pairs", scalar(0, INT32), pair, bounds_of(INT32)
+    ),
     "integer_pow": _power,
     "neg": lambda x: algebra.mul(x, -1),
     "not": lambda x: apply("xor", x, True if x.dtype == BOOL else -1),

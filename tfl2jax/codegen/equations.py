@@ -84,6 +84,20 @@ def is_plain(closed: Any) -> bool:
     return not closed.effects and not is_traced(*closed.consts)
 
 
+def needed(equations: Sequence[Equation], results: Sequence[Value]) -> list[Equation]:
+    wanted, kept = set(results), []
+    for equation in reversed(equations):
+        if not wanted.isdisjoint(equation.results):
+            wanted.update(equation.operands)
+            kept.append(equation)
+    return kept[::-1]
+
+
+def _before_widening(x: Value, equations: Sequence[Equation]) -> Value:
+    casts = (e for e in reversed(equations) if e.primitive == "convert_element_type")
+    return next((e.operands[0] for e in casts if e.results[0] is x), x)
+
+
 def flatten(closed: Any, operands: Sequence[Value], equations: list[Equation]) -> list[Value]:
     """Appends a jaxpr's equations, with its calls written out, and returns its results."""
     jaxpr = closed.jaxpr
@@ -105,6 +119,8 @@ def flatten(closed: Any, operands: Sequence[Value], equations: list[Equation]) -
         elif name in _IDENTITIES:
             results = inputs
         else:
+            if name == "tfl2jax_words":
+                inputs = [_before_widening(inputs[0], equations)]
             is_constant = name in _KEEP_CONSTANTS and inputs[0].is_constant
             results = [Value(x.aval.shape, x.aval.dtype, None, is_constant) for x in eqn.outvars]
             equations.append(Equation(name, eqn.params, inputs, results))

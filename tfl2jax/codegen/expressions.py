@@ -24,7 +24,9 @@ WORD_BYTES = 4
 
 
 def lane_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return INT32 if dtype.kind in "iu" and dtype.itemsize < 4 else dtype
+    if dtype.kind == "b" or dtype.itemsize >= WORD_BYTES:
+        return dtype
+    return FLOAT32 if dtype.kind == "f" else INT32
 
 
 def bounds_of(dtype: np.dtype[Any]) -> Bounds:

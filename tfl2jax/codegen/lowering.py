@@ -15,11 +15,13 @@ from tfl2jax.codegen.expressions import BYTE, INT32, INT64, Expr, Product
 from tfl2jax.codegen.schedule import Reduction, Schedule, Tensor
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Shape, View, reshaping
+from tfl2jax.ir import DTYPES
 from tfl2jax.kernels import Window
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 _TYPES = frozenset(map(np.dtype, "? i1 u1 i2 u2 i4 i8 f4 f8".split()))
+SUB_BYTE = frozenset([DTYPES["int2"], DTYPES["int4"]])
 _UNROLLED_TERMS, _UNROLLED_PRODUCTS = 16, 64
 _COMBINATIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 
@@ -41,9 +43,16 @@ def _lowers(
 
 
 def is_covered(equation: Equation) -> bool:
-    values = *equation.operands, *equation.results
+    values = *equation.operands[_only_reads_first(equation) :], *equation.results
     has_kernel = equation.primitive in _RULES and _CONDITIONS[equation.primitive](equation)
     return has_kernel and all(map(can_hold, values))
+
+
+def _only_reads_first(equation: Equation) -> bool:
+    """Whether its first operand is of a type that can be read from an input, but not computed."""
+    types = [x.dtype for x in (*equation.operands, *equation.results)]
+    is_widening = equation.primitive == "convert_element_type" and types == [np.float16, np.float32]
+    return is_widening or equation.primitive == "tfl2jax_words"
 
 
 def can_hold(x: Value) -> bool:
@@ -154,6 +163,11 @@ def _iota(_: Lowering, equation: Equation) -> Tensor:
 @_lowers(*RESHAPES, when=lambda e: e.primitive == "squeeze" or e.params["dimensions"] is None)
 def _reshape(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
     return to.reshape(x, equation.results[0].shape)
+
+
+@_lowers("tfl2jax_words", when=lambda e: e.operands[0].dtype in SUB_BYTE)
+def _words(to: Lowering, equation: Equation, words: Tensor) -> Tensor:
+    return to.reshape(words, equation.results[0].shape)
 
 
 @_lowers("broadcast_in_dim")

@@ -14,7 +14,7 @@ _MOST_RUNS = 4
 _MOST_SPANNED = 4
 """Values that lie within so many vectors are picked from those, and others are gathered."""
 _LARGEST_PIECE, _REGISTER_BITS = 64, 128
-_FLOAT_BITS = {"float": 32, "double": 64}
+_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 
 
 class Code(Function):

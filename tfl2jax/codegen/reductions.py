@@ -12,7 +12,7 @@ from tfl2jax.codegen.assembly import Value, literal, literals, scalar_type
 from tfl2jax.codegen.expressions import Expr
 from tfl2jax.codegen.loops import Index
 from tfl2jax.codegen.schedule import Reduction
-from tfl2jax.codegen.tiles import Kernel, Tile, vectors_of
+from tfl2jax.codegen.tiles import Kernel, Tile, element_type, vectors_of
 from tfl2jax.codegen.views import Access, Shape
 
 
@@ -57,14 +57,19 @@ class _Nest:
     def along_rows(self, origin: list[Index], extents: Sequence[int]) -> list[Value]:
         """Each result has vectors of its own, whose lanes are combined at the end."""
         code, lanes, rows = self.code, self.code.target.lanes, math.prod(extents)
-        *outer, length = self.reduced
-        width = min(max(tiling.ENOUGH_SUMS // 2 // rows, 1), length // lanes)
+        outer, length, inner = tiling.as_rows(code.target, self.reduced)
+        width = min(max(tiling.ENOUGH_SUMS // rows, 1), 4, length // lanes)
         turns, rest = divmod(length, width * lanes)
         totals = [self._identity] * (rows * width)
+        streams = tiling.streams(self.value, len(origin))
 
         def add_terms(start: list[Index], count: int) -> None:
             vectors = vectors_of((*extents, *[1] * len(outer), count), lanes, is_folded=False)
+            if inner > 1:
+                vectors = np.dstack([vectors[..., :-1], *divmod(vectors[..., -1], inner)])
             terms = Tile(code, [*origin, *start], vectors).lanes(self.value)
+            for source in streams if count == width * lanes else ():
+                self._prefetch(source, [*origin, *start], len(origin) - 1, rows, count)
             for n, (term, is_used) in enumerate(zip(terms, vectors[..., 0] >= 0, strict=True)):
                 if not is_used.all():
                     term = code.select(literals(tuple(is_used), "i1"), term, self._identity)
@@ -73,11 +78,20 @@ class _Nest:
 
         for indices in loops.carrying(code, outer, totals):
             for (turn,) in loops.carrying(code, [turns], totals):
-                add_terms([*indices, loops.times(code, turn, width * lanes)], width * lanes)
+                add_terms(
+                    [*indices, loops.times(code, turn, width * lanes // inner)], width * lanes
+                )
             if rest:
-                add_terms([*indices, length - rest], rest)
+                add_terms([*indices, (length - rest) // inner], rest)
         by_row = (totals[start : start + width] for start in range(0, len(totals), width))
         return [self._across_lanes([functools.reduce(self._combine, own) for own in by_row])]
+
+    def _prefetch(self, x: Access, at: list[Index], axis: int, rows: int, count: int) -> None:
+        """So many terms of each row of the next tile. The CPU cannot follow so many short runs."""
+        base, start = self.code.locate(x, at)
+        for row in range(rows, 2 * rows):
+            address = self.code.at(base, start + row * x.view.strides[axis], element_type(x))
+            memory.prefetch(self.code, address, count * x.buffer.dtype.itemsize)
 
     def _across_lanes(self, vectors: Sequence[Value]) -> Value:
         """One lane for each. Every round halves the vectors, and the lanes that a row has."""

@@ -10,12 +10,15 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.codegen import calls, equations, lowering, schedule, shortcuts
 from tfl2jax.codegen.equations import Equation, Value
+from tfl2jax.codegen.expressions import INT32
+from tfl2jax.codegen.fields import WORD_BITS
 from tfl2jax.codegen.lowering import Lowering
 from tfl2jax.codegen.programs import Program
 from tfl2jax.codegen.schedule import Tensor
 from tfl2jax.codegen.strategies import GeneratedKernels
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Buffer, View
+from tfl2jax.ir import bits_of
 
 FEWEST_VALUES = 16
 """A node that touches no more does not start a region."""
@@ -51,13 +54,13 @@ class Region:
         if not (traced.out_avals and equations.is_plain(traced)):
             return None
         results = equations.flatten(traced, values, own := list[Equation]())
-        if not (
-            all(map(lowering.is_covered, own)) and all(map(lowering.can_hold, values + results))
-        ):
+        own = equations.needed(own, results)
+        if not (all(map(lowering.is_covered, own)) and all(map(lowering.can_hold, results))):
             return None
         if not any(isinstance(x, Value) for x in operands) and not _is_worthwhile(own):
             return None
-        self._inputs |= inputs
+        read = {x for equation in own for x in equation.operands}.union(results)
+        self._inputs |= {key: entry for key, entry in inputs.items() if entry[1] in read}
         self._nodes.append((values, own))
         return results
 
@@ -77,7 +80,8 @@ class Region:
         to = Lowering(self._target, {x: inputs[x] for x in updated.values()})
         tensors: dict[Value, Tensor] = {}
         for value, access in inputs.items():
-            tensors[value] = Tensor(value.shape, value.dtype, schedule.loaded(access, value.dtype))
+            dtype = INT32 if value.dtype in lowering.SUB_BYTE else value.dtype
+            tensors[value] = Tensor(access.view.shape, dtype, schedule.loaded(access, dtype))
 
         def tensor(value: Value) -> Tensor:
             return tensors[value] if value.data is None else Tensor.of(value.data)
@@ -101,6 +105,9 @@ class Region:
 
 
 def _edge(role: Any, value: Value) -> Access:
+    if value.dtype in lowering.SUB_BYTE:
+        words = value.size * bits_of(value.dtype) // WORD_BITS
+        return Access(Buffer(role, INT32, words), View.dense([words]))
     dtype = np.dtype(np.uint8) if value.dtype == np.bool_ else value.dtype
     return Access(Buffer(role, dtype, value.size), View.dense(value.shape))
 

@@ -2,13 +2,15 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax import threads
 from tfl2jax.arrays import Array
-from tfl2jax.codegen import targets
+from tfl2jax.codegen import fields, targets
 from tfl2jax.codegen.regions import Region
 from tfl2jax.codegen.targets import Target
 from tfl2jax.kernels import Factor, unchanged
@@ -37,13 +39,15 @@ def _works(target: Target) -> bool:
 
 def _multiply(target: Target) -> None:
     w = np.arange(9 * 20).reshape(9, 20).astype(np.int8)
-    x = w[:2]
+    x, nibbles = w[:2], np.arange(-8, 8).astype(jnp.int4)
 
-    def generated(x: Array) -> Array:
+    def generated(*operands: Array) -> Sequence[Array]:
+        def both(x: Array, nibbles: Array) -> list[Array]:
+            sums = region.kernels.matmul(Factor(x), Factor(w), None, unchanged)
+            return [sums, *fields.words(nibbles.astype(np.int8), bits=4)]
+
         region = Region(target, threads=1)
-        matmul = region.kernels.matmul
-        sums = region.take(lambda x: matmul(Factor(x), Factor(w), None, unchanged), [x])
-        return region.run(sums or ())[0]
+        return region.run(region.take(both, operands) or ())
 
     with (
         jax.default_device(jax.local_devices(backend="cpu")[0]),
@@ -51,6 +55,8 @@ def _multiply(target: Target) -> None:
         jax.disable_jit(False),
         jax.numpy_rank_promotion("allow"),
     ):
-        sums = np.asarray(jax.jit(generated)(x))
+        sums, words = map(np.asarray, jax.jit(generated)(x, nibbles))
     if not np.array_equal(sums, np.matmul(x, w.T, dtype=np.int32)):
         raise ArithmeticError("a product came out wrong")
+    if words.view(np.uint32).tolist() != [0xFEDCBA98, 0x76543210]:
+        raise ArithmeticError("XLA lays int4 out in another way")

@@ -4,6 +4,7 @@ They state every product, convolution and pool with two primitives of their own.
 of all the windows, and `contract` multiplies by weights that are packed for the target.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from jax import lax
 
 from tfl2jax import extension
 from tfl2jax.arrays import Array, is_traced, traced_once
-from tfl2jax.codegen import packing, winograd
+from tfl2jax.codegen import fields, packing, winograd
 from tfl2jax.codegen.expressions import WORD_BYTES
 from tfl2jax.codegen.schedule import BYTE_BIAS
 from tfl2jax.kernels import Factor, Finish, Kernels, Window
@@ -87,8 +88,11 @@ class GeneratedKernels(Kernels):
             return super().matmul(x, w, bias, finish)
         *rows, depth = x.values.shape
         if is_traced(w.values) and x.copies * math.prod(rows) <= _FEW_ROWS:
-            steps = x.values if x.is_float else x.widened().astype(np.int16).astype(np.int32)
-            terms = steps[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
+            if _lies_in_words(w, depth):
+                each = functools.partial(fields.word_sums, codes=w.values, bits=w.bits)
+                words = jnp.vectorize(each, signature="(k)->(n,j)")(_steps(x))
+                return finish(add_bias(words.sum(axis=-1, dtype=np.int32), bias))
+            terms = _steps(x)[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
             return finish(add_bias(terms.sum(axis=-1, dtype=terms.dtype), bias))
         if _stays_packed(w) and depth % _RUN == 0:
             sums = self._by_runs(x.values.reshape(*rows, -1, _RUN), w.values, w.bits)
@@ -99,6 +103,9 @@ class GeneratedKernels(Kernels):
 
     def matmul_in_blocks(self, x: Factor, w: Factor, scales: Array) -> Array:
         (outputs, blocks), depth = scales.shape, len(x.values)
+        if _lies_in_words(w, depth // blocks):
+            sums = fields.word_sums(_steps(x), w.values, w.bits).reshape(outputs, blocks, -1)
+            return (sums.astype(np.float32) * scales.astype(np.float32)[..., None]).sum(axis=(1, 2))
         if is_traced(w.values, w.zero_point, scales) or not w.values.size:
             return super().matmul_in_blocks(x, w, scales)
         run = math.gcd(depth // blocks, _RUN)
@@ -114,8 +121,8 @@ class GeneratedKernels(Kernels):
 
     def _by_runs(self, x: Array, weights: Array, bits: int, *scales: Array) -> Array:
         """Of `[..., runs, terms]`, with known weights, and perhaps a scale for each run."""
-        fields = packing.in_fields(weights, bits) if bits else weights
-        operands = [packing.packed(fields[None], self.lanes, _word_of(x))]
+        codes = packing.in_fields(weights, bits) if bits else weights
+        operands = [packing.packed(codes[None], self.lanes, _word_of(x))]
         for each in scales:
             stored = each.view(np.uint16) if each.dtype == np.float16 else each.astype(np.float32)
             operands.append(packing.packed(stored[None], self.lanes, 1))
@@ -252,8 +259,21 @@ def _word_of(x: Array) -> int:
     return int(WORD_BYTES // x.dtype.itemsize)
 
 
+def _is_low_bit(w: Factor) -> bool:
+    return w.bits < 8 and w.values.dtype == np.int8 and not w.is_offset
+
+
 def _stays_packed(w: Factor) -> bool:
-    return w.bits < 8 and w.values.dtype == np.int8 and not (is_traced(w.values) or w.is_offset)
+    return _is_low_bit(w) and not is_traced(w.values)
+
+
+def _lies_in_words(w: Factor, run: int) -> bool:
+    return _is_low_bit(w) and is_traced(w.values) and run * w.bits % fields.WORD_BITS == 0
+
+
+def _steps(x: Factor) -> Array:
+    """Kernels can then tell that integers fit int16."""
+    return x.values if x.is_float else x.widened().astype(np.int16).astype(np.int32)
 
 
 @traced_once

@@ -171,6 +171,8 @@ class Tile:
             return self.code.binary("icmp ne", x, 0)
         if stored.itemsize >= 4:
             return x
+        if stored.kind == "f":
+            return self.code.cast("fpext", x, "float")
         return self.code.cast("zext" if stored.kind == "u" else "sext", x, "i32")
 
     def _interleaved(self, terms: Sequence[Access]) -> list[Value]:

@@ -77,17 +77,30 @@ def _square(sources: Sequence[Access], sizes: Sequence[int], lanes: int) -> list
     return [lanes if axis in (axes[0], last) else 1 for axis in range(len(sizes))]
 
 
+def as_rows(target: Target, reduced: Shape) -> tuple[Shape, int, int]:
+    """The axes around a row, its length, and the size of a short last axis that joins it, or 1."""
+    if len(reduced) > 1 and reduced[-1] < target.lanes and target.lanes % reduced[-1] == 0:
+        return reduced[:-2], reduced[-2] * reduced[-1], reduced[-1]
+    return reduced[:-1], reduced[-1], 1
+
+
 def runs_along_rows(target: Target, value: Expr, kept: int) -> bool:
     """Whether a reduction's terms lie closer along its last axis than from result to result."""
     sources = expressions.accesses(value)
-    is_regular = not any(table.view.strides[-1] for x in sources for table in x.shifts)
+    is_regular = not any(any(table.view.strides[kept:]) for x in sources for table in x.shifts)
 
     def scattered(axis: int) -> int:
         return sum(x.view.strides[axis] not in (0, 1) for x in sources)
 
     shape = sources[0].view.shape
     is_better = scattered(-1) < scattered(kept - 1) or (not scattered(-1) and shape[kept - 1] == 1)
-    return is_regular and shape[-1] >= target.lanes and is_better
+    return is_regular and as_rows(target, shape[kept:])[1] >= target.lanes and is_better
+
+
+def streams(value: Expr, kept: int) -> list[Access]:
+    """The rows of such a reduction that come from outside, and so probably from memory."""
+    outside = (x for x in expressions.accesses(value) if x.buffer.role == "input")
+    return [x for x in outside if x.view.strides[kept - 1] and x.view.strides[-1] == 1]
 
 
 def rows(target: Target, value: Expr, shape: Shape) -> list[int]:
@@ -95,7 +108,12 @@ def rows(target: Target, value: Expr, shape: Shape) -> list[int]:
     tables = [table for x in expressions.accesses(value) for table in x.shifts]
     *others, last = _tileable(shape, tables)
     is_light = len(expressions.in_order(value)) <= 10
-    return [*[1] * len(others), min(last, target.lanes, ENOUGH_SUMS if is_light else 2)]
+    _, length, _ = as_rows(target, expressions.accesses(value)[0].view.shape[len(shape) :])
+    is_short = length < 32 * target.lanes
+    return [
+        *[1] * len(others),
+        min(last, target.lanes, ENOUGH_SUMS if is_light and is_short else 2),
+    ]
 
 
 class ProductTiling(NamedTuple):

@@ -112,11 +112,10 @@ def fully_connected_in_blocks(
 
     def row(values: Array) -> Array:
         group = to.conventions.on_the_fly(values, asymmetric=asymmetric_quantize_inputs or is_older)
-        codes = Factor(group.codes, group.zero_point, copies=rows.shape[0])
+        codes = Factor(group.codes, group.zero_point)
         return kernels.matmul_in_blocks(codes, filters, w.scales) * group.scale
 
-    rows = jnp.asarray(_rows(x, depth))
-    result = to.saturate(add_bias(for_each(row, rows), bias))
+    result = to.saturate(add_bias(for_each(row, jnp.asarray(_rows(x, depth))), bias))
     return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
 
 
