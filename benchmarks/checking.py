@@ -7,7 +7,7 @@ import numpy as np
 from tfl2jax.testing import running
 from tfl2jax.testing.layers import Comparison
 from tfl2jax.testing.oracle import Oracle
-from tfl2jax.testing.parity import as_tuple
+from tfl2jax.testing.parity import LAST_BITS, as_tuple, relative_gap
 
 PERIOD = 7
 """The timed samples repeat, so that the slow oracle can vouch for every one of them.
@@ -41,6 +41,15 @@ class Timed:
                 np.concatenate([b, x[len(b) : period]]) for b, x in zip(block, outputs, strict=True)
             ]
             self.distinct[way].setdefault(tuple(x.tobytes() for x in block), tuple(block))
+
+    def agrees_with(self, other, way):
+        """If so, and the other has been checked, the slow oracle need not run again."""
+        expected = next(iter(other.distinct[way].values()))
+        return all(
+            relative_gap(ours, theirs) <= LAST_BITS
+            for block in self.distinct[way].values()
+            for ours, theirs in zip(block, expected, strict=True)
+        )
 
     def check(self):
         """The report on all that was kept. A miss raises."""

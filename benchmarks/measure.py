@@ -125,10 +125,15 @@ def throughput(path, model, few, seconds):
         oracle.run(path.read_bytes(), [[x[0, ...] for x in arrays]])
         reference = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF)
         contenders["reference"] = on_first(reference, max(count // 128, 1))
-    timed = Timed(model, distinct)
+    portable = tfl2jax.load(path, arithmetic=plan_of(model).blueprint.arithmetic, backends="CpuRef")
+    share = max(count // 2, PERIOD)
+    contenders["portable"] = on_first(lambda xs: portable.predict(*xs, progress=False), share)
+    timed, timed_portable = Timed(model, distinct), Timed(portable, distinct)
 
     def keep(name, result):
-        if name == "call":
+        if name == "portable":
+            timed_portable.keep(WAYS["predict"], result)
+        elif name == "call":
             timed.keep(WAYS[name], tuple(running.stacked(result)))
         elif name == "invoke":
             timed.keep(WAYS["call"], tuple(result))
@@ -138,6 +143,8 @@ def throughput(path, model, few, seconds):
 
     best = race(contenders, keep)
     near_ties = timed.check().near_ties
+    if not timed_portable.agrees_with(timed, WAYS["predict"]):
+        timed_portable.check()
     winner = min([*tuned, "stock"], key=best.get)
     best["all cores"] = min(best["stock"], best.get(f"{cores} threads, batch 1", best["stock"]))
     return best | {"tuned": best[winner], "tuned_set_up": winner, "near_ties": len(near_ties)}

@@ -10,6 +10,7 @@ WHOLE = {
     "vs stock": lambda m: m["stock"] / m["predict"],
     "vs tuned": lambda m: m["tuned"] / m["predict"],
     "vs reference": lambda m: m["reference"] / m["predict"],
+    "vs CpuRef": lambda m: m["portable"] / m["predict"],
     "% of ceiling": lambda m: 100 * m["at_ceiling"] / m["predict"],
     "batch vs predict": lambda m: m["predict"] / m["batch"],
     "vmap vs predict": lambda m: m["predict"] / m["vmap"],
@@ -39,6 +40,7 @@ SUMMARY = [
         75,
         lambda m: m["kind"] == "integer",
     ),
+    ("`predict` against `CpuRef`", "vs CpuRef", 1, None),
     ("`model(batch)` against `predict`", "batch vs predict", 1 / 1.2, None),
     ("`jit(vmap(model))`, batch 32, against `predict`", "vmap vs predict", 0.8, None),
     (
