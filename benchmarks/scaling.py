@@ -66,6 +66,25 @@ def irregular_chain(ops):
     return file_of(net.returning(x))
 
 
+def new_length():
+    """Seconds to the result for a second length of audio, in ten int8 convolutions over time."""
+    random, net, depth = np.random.default_rng(0), Net(), 1
+    x = net.input("int8", (1, 1, None, depth), (0.02, 0))
+    for layer, outputs in enumerate(np.repeat([16, 32, 48, 64, 96], 2).tolist()):
+        w = net.constant(random.uniform(-9, 9, (outputs, 1, 3, depth)), "int8", q=(0.02, 0))
+        bias = net.constant(np.zeros(outputs), "int32", q=(0.02**2, 0))
+        window = {"padding": "SAME", "stride_h": 1, "stride_w": 1 + layer % 2}
+        x = net.add("CONV_2D", x, w, bias, shape=(1, 1, None, outputs), q=(0.02, 0), **window)
+        depth = outputs
+    model = tfl2jax.load(file_of(net.returning(x)))
+    for length in (16000, 21345):
+        audio, start = random.integers(-128, 128, (1, 1, length, 1), np.int8), time.perf_counter()
+        outputs = jax.block_until_ready(model(audio))
+        seconds = time.perf_counter() - start
+    check_first(model, [audio[None]], outputs)
+    return seconds
+
+
 def gigabyte(scheme):
     """Sixteen dense layers of 64 MiB each."""
     random, net = np.random.default_rng(0), Net()
@@ -104,7 +123,8 @@ def first_result(path, options=None):
 
 
 def main(paths, folder):
-    print(f"Overhead of a call: {in_fresh_process(overhead) * 1e6:.1f} µs\n")
+    print(f"Overhead of a call: {in_fresh_process(overhead) * 1e6:.1f} µs")
+    print(f"A new length of audio: {in_fresh_process(new_length):.2f} s\n")
     for type in ("float32", "int8"):
         for ops in (1500, 6000):
             paths.append(folder / f"{ops} ops, {type}")

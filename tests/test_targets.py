@@ -81,7 +81,7 @@ def _dot_in_portable_code(code, target, name, sums, *factors):
     return sums
 
 
-@pytest.fixture(params=[targets.AVX_VNNI, targets.DOTPROD], ids=lambda target: target.name)
+@pytest.fixture(params=[targets.AVX512, targets.AVX_VNNI, targets.DOTPROD], ids=lambda x: x.name)
 def imitation(request, monkeypatch):
     """A target's tiles, packing and biases, on AVX2, with its byte products spelt out."""
     if targets.AVX2 not in TARGETS:
@@ -90,9 +90,11 @@ def imitation(request, monkeypatch):
     target = replace(
         targets.AVX2, name=real.name, dot_bytes=real.dot_bytes, dot_offset=real.dot_offset
     )
-    if real.architecture == targets.ARM:
+    if real.lanes != target.lanes:
         absent = dict.fromkeys(["narrow_words", "narrow_halves", "multiply_pairs"])
-        target = replace(target, registers=real.registers, has_masks=False, **absent)
+        shape = {name: getattr(real, name) for name in ("lanes", "registers", "has_masks")}
+        target = replace(target, **shape, **absent)
+        monkeypatch.setattr(instructions, "pinned", lambda _, __, x: x)
 
     def spelt_out(code, name, operands, *result):
         if name != real.dot_bytes:
@@ -110,6 +112,14 @@ def imitation(request, monkeypatch):
 def test_a_product_on_an_imitation(name, kind, imitation):
     for seed in seeds((name, kind), weight=0.5):
         network = Network(Draw(seed, "", kind))
+        network.grow(name)
+        assert_equals_the_portable_rules(network, seed, [imitation])
+
+
+@pytest.mark.parametrize("name", ["attention", "reduction", "rearrange", "softmax"])
+def test_rows_and_squares_on_an_imitation(name, imitation):
+    for seed in seeds(name, weight=0.5):
+        network = Network(d := Draw(seed, "", "float32"), (1, 3, d.choice(5, 19), d.choice(40, 70)))
         network.grow(name)
         assert_equals_the_portable_rules(network, seed, [imitation])
 
