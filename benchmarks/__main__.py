@@ -22,6 +22,7 @@ def parse_arguments():
     parser.add_argument("--plot", help="also draw the ratios, in this file")
     parser.add_argument("--seconds", type=float, default=0.25, help="for each timed run, roughly")
     parser.add_argument("--arithmetic", default="reference", help="as for tfl2jax.load")
+    parser.add_argument("--quick", action="store_true", help="without reference kernels and CpuRef")
     return parser.parse_args()
 
 
@@ -34,7 +35,7 @@ def main(arguments):
             continue
         try:
             measured[path.stem] = in_fresh_process(
-                measure, path, arguments.seconds, arguments.arithmetic
+                measure, path, arguments.seconds, arguments.arithmetic, arguments.quick
             )
         except ParityError as error:
             wrong.append(path.stem)

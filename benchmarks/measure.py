@@ -66,7 +66,7 @@ WAYS = {
 """Our contenders. After a miss, the check runs the same way again with probes."""
 
 
-def measure(path, seconds, arithmetic):
+def measure(path, seconds, arithmetic, is_quick):
     """`None` for a file that one of the two libraries does not run."""
     jax.jit(lambda x: x + 1)(np.zeros(4))  # JAX's own start-up is not the model's.
     before, start = peak_bytes(), time.perf_counter()
@@ -84,12 +84,12 @@ def measure(path, seconds, arithmetic):
         return None
     if plan_of(model).is_streaming:
         return measured | streaming(path, model)
-    measured |= throughput(path, model, few, seconds)
+    measured |= throughput(path, model, few, seconds, is_quick)
     counts = {"operations": ceiling.operations(model), "ceilings": ceiling.ceilings()}
     return measured | counts | {"kind": probes.kind_of(model)}
 
 
-def throughput(path, model, few, seconds):
+def throughput(path, model, few, seconds, is_quick):
     cores, stock = joblib.cpu_count(), litert.Looped(path, few)
     each = min(timeit.repeat(lambda: stock(few), number=1, repeat=3)) / len(few[0])
     batch = 8 if each > 2e-4 else 64
@@ -120,14 +120,15 @@ def throughput(path, model, few, seconds):
     if not model.stateful and plan_of(model).blueprint.arithmetic == "reference":
         ours = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF, kind=Interpreter)
         contenders["invoke"] = on_first(ours, max(count // 4, PERIOD))
-    # The reference kernels refuse a few files and abort on others, so a child tries them first.
-    with contextlib.suppress(testing.OracleError), Oracle() as oracle:
-        oracle.run(path.read_bytes(), [[x[0, ...] for x in arrays]])
-        reference = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF)
-        contenders["reference"] = on_first(reference, max(count // 128, 1))
     portable = tfl2jax.load(path, arithmetic=plan_of(model).blueprint.arithmetic, backends="CpuRef")
-    share = max(count // 2, PERIOD)
-    contenders["portable"] = on_first(lambda xs: portable.predict(*xs, progress=False), share)
+    if not is_quick:
+        share = max(count // 2, PERIOD)
+        contenders["portable"] = on_first(lambda xs: portable.predict(*xs, progress=False), share)
+        # The reference kernels refuse a few files and abort on others, so a child tries them first.
+        with contextlib.suppress(testing.OracleError), Oracle() as oracle:
+            oracle.run(path.read_bytes(), [[x[0, ...] for x in arrays]])
+            reference = litert.Looped(path, few, resolver=OpResolverType.BUILTIN_REF)
+            contenders["reference"] = on_first(reference, max(count // 128, 1))
     timed, timed_portable = Timed(model, distinct), Timed(portable, distinct)
 
     def keep(name, result):

@@ -20,7 +20,7 @@ Bounds = tuple[Any, Any]
 
 ANYTHING: Bounds = -math.inf, math.inf
 BYTE: Bounds = 0, 255
-WORD_BYTES = 4
+WORD_BYTES, WORD_BITS = 4, 32
 
 
 def lane_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -10,8 +10,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.codegen import calls, equations, lowering, schedule, shortcuts
 from tfl2jax.codegen.equations import Equation, Value
-from tfl2jax.codegen.expressions import INT32
-from tfl2jax.codegen.fields import WORD_BITS
+from tfl2jax.codegen.expressions import INT32, WORD_BITS
 from tfl2jax.codegen.lowering import Lowering
 from tfl2jax.codegen.programs import Program
 from tfl2jax.codegen.schedule import Tensor
@@ -46,7 +45,7 @@ class Region:
         if not all(isinstance(size, int) for x in operands for size in x.shape):
             return None
         inputs = {id(x): (x, Value(x.shape, x.dtype)) for x in operands if not isinstance(x, Value)}
-        inputs = {key: self._inputs.get(key, entry) for key, entry in inputs.items()}
+        inputs = {at: self._inputs.get(at, entry) for at, entry in inputs.items()}
         values = [x if isinstance(x, Value) else inputs[id(x)][1] for x in operands]
         if key is None or (traced := self._traces.get(key)) is None:
             shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values)
@@ -60,7 +59,7 @@ class Region:
         if not any(isinstance(x, Value) for x in operands) and not _is_worthwhile(own):
             return None
         read = {x for equation in own for x in equation.operands}.union(results)
-        self._inputs |= {key: entry for key, entry in inputs.items() if entry[1] in read}
+        self._inputs |= {at: entry for at, entry in inputs.items() if entry[1] in read}
         self._nodes.append((values, own))
         return results
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfl2jax import threads
 from tfl2jax.arrays import Array
-from tfl2jax.codegen import fields, targets
+from tfl2jax.codegen import primitives, targets
 from tfl2jax.codegen.regions import Region
 from tfl2jax.codegen.targets import Target
 from tfl2jax.kernels import Factor, unchanged
@@ -44,7 +44,7 @@ def _multiply(target: Target) -> None:
     def generated(*operands: Array) -> Sequence[Array]:
         def both(x: Array, nibbles: Array) -> list[Array]:
             sums = region.kernels.matmul(Factor(x), Factor(w), None, unchanged)
-            return [sums, *fields.words(nibbles.astype(np.int8), bits=4)]
+            return [sums, *primitives.words(nibbles.astype(np.int8), bits=4)]
 
         region = Region(target, threads=1)
         return region.run(region.take(both, operands) or ())

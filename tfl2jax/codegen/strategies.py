@@ -1,12 +1,11 @@
 """The `Kernels` that rules are traced with for generated code.
 
-They state every product, convolution and pool with two primitives of their own. `slide` is a view
-of all the windows, and `contract` multiplies by weights that are packed for the target.
+They state every product, convolution and pool with two primitives: `slide` is a view of all the
+windows, and `contract` multiplies by weights that are packed for the target.
 """
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tfl2jax import extension
 from tfl2jax.arrays import Array, is_traced, traced_once
-from tfl2jax.codegen import fields, packing, winograd
-from tfl2jax.codegen.expressions import WORD_BYTES
+from tfl2jax.codegen import fields, packing, primitives, winograd
+from tfl2jax.codegen.expressions import WORD_BITS, WORD_BYTES
 from tfl2jax.codegen.schedule import BYTE_BIAS
 from tfl2jax.kernels import Factor, Finish, Kernels, Window
 from tfl2jax.kernels.portable import Combine, Step, add_bias, fold_zero_point
@@ -33,50 +31,6 @@ _SMALL_POOL = 9
 """A larger window is pooled along one axis after the other."""
 
 
-def _windows_of(x: Any, *, window: Window, joins_columns: bool) -> list[Any]:
-    """`[..., *spatial, C]` to `[..., *positions, *window, C]`, without padding."""
-    first = x.ndim - len(window.size) - 1
-    positions = window.positions(jax.ShapeDtypeStruct((1, *x.shape[first:]), x.dtype))
-    return [x.update(shape=(*x.shape[:first], *positions, *window.size, x.shape[-1]))]
-
-
-def _sums_of(x: Any, w: Any, *scales: Any, axes: int, outputs: int, bits: int = 0) -> list[Any]:
-    """Over so many last axes of `x`. The axes of `w` that lead its packing broadcast to the rest.
-
-    An int8 `x` counts with `BYTE_BIAS` added, and any byte less the target's `dot_offset`.
-    For `bits` and `scales`, see `Product`.
-    """
-    dtype = np.dtype(np.float32 if scales or x.dtype.kind == "f" else np.int32)
-    return [x.update(shape=(*x.shape[: x.ndim - axes], outputs), dtype=dtype)]
-
-
-def _leading(x: Array, axis: int | None) -> Array:
-    return x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-
-
-def _batch_slide(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> Any:
-    return _slide(_leading(operands[0], axes[0]), **params), [0]
-
-
-def _batch_contract(operands: Sequence[Array], batch_axes: Sequence[Any], **params: Any) -> Any:
-    x, w, *scales = map(_leading, operands, batch_axes)
-    spread = jnp.broadcast_to(x, (max(len(x), len(w)), *x.shape[1:]))
-    return _contract(spread, w, *scales, **params), [0]
-
-
-def _totals_of(x: Any) -> list[Any]:
-    return [x.update(shape=x.shape[:-1])]
-
-
-def _batch_sum(operands: Sequence[Array], axes: Sequence[Any]) -> Any:
-    return _sum_in_order(_leading(operands[0], axes[0])), [0]
-
-
-_sum_in_order = extension.primitive("sum_in_order", _totals_of, _batch_sum)
-_slide = extension.primitive("slide", _windows_of, _batch_slide)
-_contract = extension.primitive("contract", _sums_of, _batch_contract)
-
-
 @dataclass(frozen=True)
 class GeneratedKernels(Kernels):
     lanes: int = 0
@@ -88,11 +42,7 @@ class GeneratedKernels(Kernels):
             return super().matmul(x, w, bias, finish)
         *rows, depth = x.values.shape
         if is_traced(w.values) and x.copies * math.prod(rows) <= _FEW_ROWS:
-            if _lies_in_words(w, depth):
-                each = functools.partial(fields.word_sums, codes=w.values, bits=w.bits)
-                words = jnp.vectorize(each, signature="(k)->(n,j)")(_steps(x))
-                return finish(add_bias(words.sum(axis=-1, dtype=np.int32), bias))
-            terms = _steps(x)[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
+            terms = _unpacked_terms(x, w)
             return finish(add_bias(terms.sum(axis=-1, dtype=terms.dtype), bias))
         if _stays_packed(w) and depth % _RUN == 0:
             sums = self._by_runs(x.values.reshape(*rows, -1, _RUN), w.values, w.bits)
@@ -110,7 +60,7 @@ class GeneratedKernels(Kernels):
             return super().matmul_in_blocks(x, w, scales)
         run = math.gcd(depth // blocks, _RUN)
         scales = scales.repeat(depth // blocks // run, axis=1)
-        if _stays_packed(w) and run * w.bits % (8 * WORD_BYTES) == 0:
+        if _stays_packed(w) and run * w.bits % WORD_BITS == 0:
             runs = _with_zero_point_words(x.values.reshape(-1, run), x.zero_point)
             return self._by_runs(runs, w.values, w.bits, scales)
         weights = w.values.reshape(outputs, blocks, -1)
@@ -127,7 +77,7 @@ class GeneratedKernels(Kernels):
             stored = each.view(np.uint16) if each.dtype == np.float16 else each.astype(np.float32)
             operands.append(packing.packed(stored[None], self.lanes, 1))
         spread = (each.reshape((1,) * (x.ndim - 2) + each.shape[1:]) for each in operands)
-        return _contract(x, *spread, axes=2, outputs=len(weights), bits=bits)[0]
+        return primitives.contract(x, *spread, axes=2, outputs=len(weights), bits=bits)[0]
 
     def convolve(
         self, x: Factor, w: Factor, bias: Array | None, window: Window, finish: Finish
@@ -166,10 +116,12 @@ class GeneratedKernels(Kernels):
         height, width = window.positions(x.values)
         (top, bottom), (left, right) = window.pads(x.values)
         padded = self.padded(x, ((top, bottom + height % 2), (left, right + width % 2)))
-        (cells,) = _slide(padded, window=winograd.SQUARES, joins_columns=False)
+        (cells,) = primitives.slide(padded, window=winograd.SQUARES, joins_columns=False)
         filters = winograd.of_filters(w.values)
         packed = packing.packed(filters, self.lanes, _word_of(cells))[None, :, None, None]
-        (products,) = _contract(winograd.of_inputs(cells), packed, axes=1, outputs=len(w.values))
+        (products,) = primitives.contract(
+            winograd.of_inputs(cells), packed, axes=1, outputs=len(w.values)
+        )
         squares = finish(add_bias(winograd.to_sums(products), bias))
         batch, rows, _, columns, _, outputs = squares.shape
         return squares.reshape(batch, 2 * rows, 2 * columns, outputs)[:, :height, :width]
@@ -194,7 +146,7 @@ class GeneratedKernels(Kernels):
         return finish(add_bias(sums, fold_zero_point(_biased(x), w, bias)))
 
     def sum_in_order(self, x: Array) -> Array:
-        return _sum_in_order(x)[0]
+        return primitives.sum_in_order(x)[0]
 
     def scan(self, step: Step, carry: Any, inputs: Array, *, reverse: bool) -> tuple[Any, Array]:
         if not 0 < len(inputs) <= _MOST_STEPS:
@@ -211,14 +163,16 @@ class GeneratedKernels(Kernels):
         if math.prod(window.size) > _SMALL_POOL and window.size != window.strides:
             passes = [window.along_one(axis) for axis in range(rank)]
         for part in passes:
-            (cells,) = _slide(x, window=replace(part, padding="VALID"), joins_columns=False)
+            (cells,) = primitives.slide(
+                x, window=replace(part, padding="VALID"), joins_columns=False
+            )
             x = self.reduce(cells, range(rank + 1, cells.ndim - 1), combine, identity)
         return x
 
     def _windows(self, x: Factor, window: Window, *, joins_columns: bool = False) -> Array:
         padded = self.padded(x, window.pads(x.values))
         unpadded = replace(window, padding="VALID")
-        return _slide(padded, window=unpadded, joins_columns=joins_columns)[0]
+        return primitives.slide(padded, window=unpadded, joins_columns=joins_columns)[0]
 
     def _folded_bias(self, x: Factor, w: Factor, bias: Array | None) -> Array | None:
         if x.is_float:
@@ -243,7 +197,7 @@ class GeneratedKernels(Kernels):
             packed = packing.packed(filters, self.lanes, _word_of(x))
             lead = (1,) * (x.ndim - len(taps) - 1) + (groups,) * (x.ndim > len(taps))
             packed = packed.reshape(lead + packed.shape[1:])
-            return _contract(x, packed, axes=len(taps), outputs=filters.shape[1])[0]
+            return primitives.contract(x, packed, axes=len(taps), outputs=filters.shape[1])[0]
 
         if not np.any(zero_points):
             return sums(filters)
@@ -268,7 +222,17 @@ def _stays_packed(w: Factor) -> bool:
 
 
 def _lies_in_words(w: Factor, run: int) -> bool:
-    return _is_low_bit(w) and is_traced(w.values) and run * w.bits % fields.WORD_BITS == 0
+    return _is_low_bit(w) and is_traced(w.values) and run * w.bits % WORD_BITS == 0
+
+
+def _unpacked_terms(x: Factor, w: Factor) -> Array:
+    """`[..., N, terms]`, from weights as they lie."""
+    *rows, depth = x.values.shape
+    if _lies_in_words(w, depth):
+        of_row = functools.partial(fields.word_sums, codes=w.values, bits=w.bits)
+        sums: Array = jnp.vectorize(of_row, signature="(k)->(n,j)")(_steps(x))
+        return sums
+    return _steps(x)[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
 
 
 def _steps(x: Factor) -> Array:

@@ -17,6 +17,7 @@ _LATENCY = 4
 """Of a multiply-add, in cycles. Two of them start in each."""
 _MOST_BLOCKS, _MOST_PIXELS = 6, 28
 _GATHERED_STRIDE, _FEW_SOURCES = 4, 4
+"""Closer values are picked from whole vectors, and squares of more sources would be spilled."""
 ENOUGH_SUMS = 2 * _LATENCY
 """With one output, as in a zero point's sums, more pixels would only take longer to compile."""
 
