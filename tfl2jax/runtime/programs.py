@@ -83,7 +83,12 @@ class Trace:
         ):
             executable = self._compiler.compile(function, (constants, *arguments), device, options)
 
-        program = functools.partial(executable, constants)
+        def program(*arguments: Any) -> Any:
+            if not jax.config.jax_disable_jit:  # Entering a context takes a fifth of a small call.
+                return executable(constants, *arguments)
+            with jax.disable_jit(False):
+                return executable(constants, *arguments)
+
         return jax.enable_x64(True)(program) if self._needs_64_bits else program
 
     @functools.cached_property
