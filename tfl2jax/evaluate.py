@@ -90,9 +90,9 @@ class Evaluator:
         return [_as_array(values[index], graph, index) for index in graph.outputs]
 
     def _only_reads_its_operands(self, task: Task) -> bool:
-        if task.node.op == "STABLEHLO_COMPOSITE":
+        if task.rule.facts.inlines:
             (graph,) = map(self.graph, task.node.subgraphs)
-            return not any(any(node.subgraphs) for node in graph.nodes) and self.is_pure(graph)
+            return not self.module.reachable(graph.nodes) and self.is_pure(graph)
         return task.rule.keywords.keys().isdisjoint(["call", "state"])
 
     def _by_itself(

@@ -36,6 +36,10 @@ def check(amount: int, limit: int, what: str) -> None:
         raise LimitError(f"{what.format(f'{amount:,}')}, and the limit is {limit:,}.")
 
 
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
 def size_in_bytes(shape: Sequence[Any], dtype: Any) -> int:
     """An empty axis counts as 1, since NumPy lays out the others. So does a symbolic one."""
     return int(math.prod(max(n, 1) for n in shape if isinstance(n, int)) * dtype.itemsize)

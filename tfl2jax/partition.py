@@ -20,7 +20,6 @@ from tfl2jax.ops.variables import State
 from tfl2jax.passes.fusion import Task
 
 _SHAPING_ROLES = "static", "data", "shape"
-_ONLY_HAND_ON = "READ_VARIABLE", "ASSIGN_VARIABLE"
 _MOST_COMPARED = 16
 
 Apply = Callable[[Task, Mapping[int, Array], Kernels], list[Array] | None]
@@ -70,7 +69,7 @@ class Partition:
     def close_before(self, place: int, task: Task) -> None:
         may_read_state = "state" in task.rule.keywords and _placeholders(self._state)
         reads_any = may_read_state or not self._deferred.isdisjoint(_reads(task))
-        if reads_any and task.node.op not in _ONLY_HAND_ON:
+        if reads_any and not task.rule.facts.hands_on:
             self.close(place)
 
     def close(self, place: int) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfl2jax.arrays import is_traced
 from tfl2jax.calling import arguments, batching
 from tfl2jax.errors import InputError
+from tfl2jax.limits import ceil_div
 from tfl2jax.model.plan import Plan
 from tfl2jax.model.static import Input, Static
 
@@ -90,7 +91,7 @@ class Samples:
 
     def _check_ranges(self) -> None:
         """A stretch of odd samples is not a slip, so samples from all over are judged together."""
-        picks = range(0, self.count, -(-self.count // 16) or 1)
+        picks = range(0, self.count, ceil_div(self.count, 16) or 1)
         for place in self.columns:
             spread = [self.read(pick, pick + 1)[place] for pick in picks]
             arguments.convert(self.plan, place, np.asarray(spread))

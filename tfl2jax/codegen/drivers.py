@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -53,9 +52,8 @@ class Driver:
         self._places = {buffer: place for place, buffer in enumerate(given, 1)}
         self._varying, self._tiled = varying, varying - _used_in_one_turn(self._phases)
         self.arena = self._layout()
-        self.kernels: dict[str, Future[bytes]] = {}
-        """Those that the table names, in the order of their numbers."""
-        self._numbers: dict[str, int] = {}
+        self.kernels: dict[objects.Kernel, int] = {}
+        """Those that the table names, and their numbers."""
 
     def _layout(self) -> arena.Arena:
         """What a turn leaves for a later phase, or has from an earlier one, outlasts the loop."""
@@ -85,9 +83,8 @@ class Driver:
     def _call(self, call: Call, samples: int, team: int) -> Iterator[int]:
         starts = call.operands.starts
         strides = 0, *(x.size if x in self._tiled and samples > 1 else 0 for x in starts)
-        name, code = objects.kernel(call.operands.form, self._target, samples, strides)
-        self.kernels[name] = code
-        yield self._numbers.setdefault(name, len(self._numbers))
+        kernel = objects.kernel(call.operands.form, self._target, samples, strides)
+        yield self.kernels.setdefault(kernel, len(self.kernels))
         yield from teams.split(samples * call.cycles, team)
         yield from (1 + len(starts), 0, call.bundled_at, 0)
         for buffer, start in starts.items():

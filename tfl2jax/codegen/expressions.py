@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax.codegen.views import Access, Shape, View, constant_access, values_at
+from tfl2jax.limits import ceil_div
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "f4", "f8"))
 Bounds = tuple[Any, Any]
@@ -76,7 +77,7 @@ class Product:
 
     @property
     def words_in_a_run(self) -> int:
-        return -(-self.taps.shape[-1] // self.word)
+        return ceil_div(self.taps.shape[-1], self.word)
 
     @property
     def sums_runs_apart(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tfl2jax import threads
 from tfl2jax.codegen.assembly import Function, Value, literal
+from tfl2jax.limits import ceil_div
 
 Index = Value | int
 
@@ -13,7 +14,7 @@ WHOLE = 2**20
 
 
 def counts_of(shape: Sequence[int], extents: Sequence[int]) -> list[int]:
-    return [-(-size // extent) for size, extent in zip(shape, extents, strict=True)]
+    return list(map(ceil_div, shape, extents))
 
 
 def best_to_share(counts: Sequence[int]) -> int:
@@ -47,7 +48,7 @@ def origins(
         yield []
         return
     size, extent = shape[0], extents[0]
-    for index in (share if shared_axis == 0 else _all)(code, -(-size // extent)):
+    for index in (share if shared_axis == 0 else _all)(code, ceil_div(size, extent)):
         start = times(code, index, extent)
         if size % extent and isinstance(start, Value):
             start = code.intrinsic("umin", start, literal(size - extent))

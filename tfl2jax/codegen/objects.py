@@ -7,8 +7,9 @@ import math
 import threading
 import zlib
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import cachetools
 import jax
@@ -22,10 +23,11 @@ from tfl2jax.codegen.targets import Target
 _KEPT_KERNELS = 2**12
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True)
+class Kernel:
     name: str
     """A digest of its code."""
-    code: Future[bytes]
+    code: Future[bytes] = field(compare=False)
     """LLVM compiles some kernels while Python writes the next."""
 
 
@@ -56,8 +58,8 @@ def _started(name: str, text: str, target: Target) -> Kernel:
 def object_code(text: str, target: Target | None = None) -> bytes:
     """It is also kept in the folder of JAX's persistent cache, if there is one."""
     machine = (sorted(target.features), target.architecture) if target else ((), None)
-    settings = jax.config.values
-    folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    settings: Any = jax.config
+    folder = settings.jax_enable_compilation_cache and settings.jax_compilation_cache_dir
     if not folder:
         return assembly.object_code(text, *machine)
     key = repr((text, machine, llvmlite.__version__, assembly.host_name()))
@@ -65,7 +67,7 @@ def object_code(text: str, target: Target | None = None) -> bytes:
     with contextlib.suppress(OSError, zlib.error):  # Its checksum tells a file that is cut short.
         return zlib.decompress(path.read_bytes())
     code = assembly.object_code(text, *machine)
-    if math.isfinite(settings["jax_persistent_cache_min_compile_time_secs"]):
+    if math.isfinite(settings.jax_persistent_cache_min_compile_time_secs):
         with contextlib.suppress(OSError):
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(zlib.compress(code))

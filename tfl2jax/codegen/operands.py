@@ -29,7 +29,6 @@ class Operands:
         self._offsets: dict[Hashable, int] = {}
         self.starts: dict[Buffer, int] = {}
         """The element that each buffer's pointer points at."""
-        self._pointers: dict[Buffer, int] = {}
         destination = self._access(step.destination)
         places = {x: place for place, x in enumerate(expressions.in_order(step.value))}
         terms = tuple(self._term(x, tuple(map(places.__getitem__, x.operands))) for x in places)
@@ -38,12 +37,8 @@ class Operands:
         self.size = len(self._constants)
 
     def take_constants(self) -> bytearray:
-        constants, self._constants, self._offsets, self._tables = (
-            self._constants,
-            bytearray(),
-            {},
-            {},
-        )
+        constants, self._constants = self._constants, bytearray()
+        self._offsets, self._tables = {}, {}
         return constants
 
     def _term(self, x: Expr, operands: tuple[int, ...]) -> Term:
@@ -62,14 +57,14 @@ class Operands:
             pointer = 0
             start = -self._bundle(buffer, buffer.data.tobytes, ALIGNMENT) // buffer.dtype.itemsize
         else:
-            pointer = self._pointer_to(buffer)
             start = self.starts.setdefault(buffer, view.offset)
+            pointer = self._pointer_to(buffer)
         view = View(view.shape, view.strides, view.offset - start)
         slot = forms.slot(buffer.role, buffer.dtype, pointer)
         return Access(slot, view, tuple(map(self._access, shifts)))
 
     def _pointer_to(self, buffer: Buffer) -> int:
-        return self._pointers.setdefault(buffer, 1 + len(self._pointers))
+        return 1 + list(self.starts).index(buffer)
 
     def _value(self, x: Expr) -> Any:
         """Zeros and booleans are part of the code. An int32 is followed by its nearest byte."""
@@ -77,7 +72,8 @@ class Operands:
         if x.op == "scalar" and (x.dtype == BOOL or not any(data)):
             return x.value.item()
         if len(data) > _LARGEST_BUNDLED_TABLE:
-            table = self._tables.setdefault(data, constant_access(x.value, x.value.shape).buffer)
+            if (table := self._tables.get(data)) is None:
+                table = self._tables[data] = constant_access(x.value, x.value.shape).buffer
             self.starts[table] = 0
             return Bundled(0, x.value.size, x.value.dtype, self._pointer_to(table))
         if x.op == "scalar" and x.dtype == INT32:

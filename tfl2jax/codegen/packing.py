@@ -4,6 +4,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array, aligned_empty, namespace
 from tfl2jax.codegen.expressions import WORD_BYTES
+from tfl2jax.limits import ceil_div
 
 
 def packed(filters: Array, lanes: int, word: int) -> Array:
@@ -13,7 +14,7 @@ def packed(filters: Array, lanes: int, word: int) -> Array:
     fill = [(0, 0), (0, -outputs % lanes), *[(0, 0)] * (len(taps) - 1), (0, -taps[-1] % word)]
     if np.any(fill):
         filters = xp.pad(filters, fill)
-    blocks = filters.reshape(groups, -(-outputs // lanes), lanes, -1, word)
+    blocks = filters.reshape(groups, ceil_div(outputs, lanes), lanes, -1, word)
     if xp is not np:
         return blocks.swapaxes(2, 3)
     # NumPy moves whole words much faster.

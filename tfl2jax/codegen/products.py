@@ -17,6 +17,7 @@ from tfl2jax.codegen.terms import Terms
 from tfl2jax.codegen.tiles import GROUP, Kernel, Tile, element_type, vectors_of
 from tfl2jax.codegen.tiling import ProductTiling
 from tfl2jax.codegen.views import Access, Shape, View
+from tfl2jax.limits import ceil_div
 
 
 def emit(code: Kernel, value: Expr, destination: Access, product: Product) -> None:
@@ -119,7 +120,7 @@ class _Nest:
 
     def in_matrices(self, unit: matrices.Unit, origin: list[Index], extents: Shape) -> None:
         code, lanes, pixels = self.code, self.code.target.lanes, self._pixels()
-        firsts, blocks = pixels[:: self.plan.rows], -(-extents[-1] // lanes)
+        firsts, blocks = pixels[:: self.plan.rows], ceil_div(extents[-1], lanes)
         unit.clear(len(firsts), blocks)
         for x, weights, _ in self._steps(origin, blocks, []):
             unit.multiply([code.at(x, first) for first in firsts], pixels[1], weights)

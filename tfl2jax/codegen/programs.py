@@ -102,7 +102,7 @@ class Program:
     def compile(self, tile: int, is_batched: Sequence[bool], team: int = 1) -> Compiled:
         driver = self._driver(tile, is_batched)
         table = driver.table(team)
-        kernels = {name: code.result() for name, code in driver.kernels.items()}
+        kernels = {kernel.name: kernel.code.result() for kernel in driver.kernels}
         return Compiled(table, kernels, driver.arena.size, tile, team)
 
     def _driver(self, tile: int, is_batched: Sequence[bool]) -> Driver:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfl2jax.codegen.tiling import CACHE_BYTES
+from tfl2jax.limits import ceil_div
 
 _PRICES = {2**15: 0, CACHE_BYTES: 1 / 4, 8 * CACHE_BYTES: 1, math.inf: 2}
 """What a byte costs, by how many are in use: in each level of cache, and in memory."""
@@ -53,4 +54,4 @@ def best_tile(steps: Sequence[Traffic], samples: int) -> int:
     savings = {tile: joint_steps(steps, tile).saving for tile in _TILES}
     enough = max(savings.values()) - sum(step.each + _CALL_PRICE for step in steps) / 16
     wanted = min(tile for tile, saving in savings.items() if saving >= enough)
-    return -(-samples // -(-samples // wanted))
+    return ceil_div(samples, ceil_div(samples, wanted))

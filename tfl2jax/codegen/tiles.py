@@ -16,6 +16,7 @@ from tfl2jax.codegen.memory import Offsets
 from tfl2jax.codegen.schedule import BYTE_BIAS, INT8, UINT8
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Shape
+from tfl2jax.limits import ceil_div
 
 GROUP = 4
 """So many vectors of 32-bit lanes make one of bytes."""
@@ -61,7 +62,7 @@ def vectors_of(extents: Sequence[int], lanes: int, *, is_folded: bool) -> NDArra
     rank = len(extents)
     elements = np.indices(extents).reshape(rank, -1).T
     runs = elements.reshape(-1, len(elements) if is_folded else extents[-1], rank)
-    filled = np.full((len(runs), -(-runs.shape[1] // lanes) * lanes, rank), -1)
+    filled = np.full((len(runs), ceil_div(runs.shape[1], lanes) * lanes, rank), -1)
     filled[:, : runs.shape[1]] = runs
     return filled.reshape(-1, lanes, rank)
 
@@ -197,7 +198,7 @@ class Tile:
             is_bundled = isinstance(x.value, Bundled)
             byte = code.load(code.at(code.bundled(x.value), 4), "i8") if is_bundled else None
             spread = code.splat(byte or literal(x.value, "i8"), GROUP * target.lanes)
-            return [spread] * -(-len(self._vectors) // GROUP)
+            return [spread] * ceil_div(len(self._vectors), GROUP)
         if x.access and x.access.buffer.dtype == UINT8 and not self._is_turned(x.access):
             return self._load(x.access, GROUP)
         is_biased = x.op == "add" and x.operands[1].bounds == (BYTE_BIAS, BYTE_BIAS)

@@ -10,6 +10,7 @@ from tfl2jax.codegen.schedule import Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.tiles import GROUP
 from tfl2jax.codegen.views import Access, Shape
+from tfl2jax.limits import ceil_div
 
 CACHE_BYTES = 2**20
 """About what a core has to itself."""
@@ -20,10 +21,6 @@ _GATHERED_STRIDE, _FEW_SOURCES = 4, 4
 """Closer values are picked from whole vectors, and squares of more sources would be spilled."""
 ENOUGH_SUMS = 2 * _LATENCY
 """With one output, as in a zero point's sums, more pixels would only take longer to compile."""
-
-
-def _ceil(count: int, unit: int) -> int:
-    return -(-count // unit)
 
 
 def _tileable(shape: Shape, views: Sequence[Access]) -> list[int]:
@@ -56,12 +53,12 @@ def elementwise(target: Target, value: Expr, destination: Access) -> list[int]:
 
     def cost(tile: tuple[int, int]) -> float:
         columns, span = tile
-        vectors = _ceil(columns * span, lanes)
+        vectors = ceil_div(columns * span, lanes)
         # A window's weights and its edge are loaded once for all the columns.
         shared = 0.7 * min(math.lcm(span, lanes) // lanes, vectors) if has_window else 0
         pieces = 0.1 * columns if span < depth else 0
-        each = 0.8 * vectors + 0.2 * unit * _ceil(vectors, unit) + shared + pieces + 0.5
-        return _ceil(width, columns) * _ceil(depth, span) * each
+        each = 0.8 * vectors + 0.2 * unit * ceil_div(vectors, unit) + shared + pieces + 0.5
+        return ceil_div(width, columns) * ceil_div(depth, span) * each
 
     spans = [*range(lanes, min(depth, room + 1), lanes), *[depth] * (depth <= room)]
     tiles = ((n, span) for span in spans for n in range(1, min(width, room // span) + 1))
@@ -136,12 +133,12 @@ def product(target: Target, value: Expr, product: Product) -> ProductTiling:
     *positions, outputs = product.shape
     tables = [table for x in expressions.accesses(value) for table in x.shifts]
     sizes = _tileable(tuple(positions), [product.weights, *tables])
-    all_blocks = _ceil(outputs, target.lanes)
+    all_blocks = ceil_div(outputs, target.lanes)
     words = math.prod(product.taps.shape[:-1]) * product.words_in_a_run
 
     def cycles(tile: ProductTiling, blocks: int) -> float:
         pixels = math.prod(tile.extents)
-        epilogue = 3 * GROUP * _ceil(pixels * blocks, GROUP)
+        epilogue = 3 * GROUP * ceil_div(pixels * blocks, GROUP)
         if tile.rows:
             groups = pixels // tile.rows
             step = max(16 * groups * blocks, 1.5 * (pixels + blocks * tile.words), 52)
@@ -152,7 +149,7 @@ def product(target: Target, value: Expr, product: Product) -> ProductTiling:
 
     def cost(tile: ProductTiling) -> float:
         whole, rest = divmod(all_blocks, tile.blocks)
-        count = math.prod(map(_ceil, positions, tile.extents))
+        count = math.prod(map(ceil_div, positions, tile.extents))
         total = whole * cycles(tile, tile.blocks) + (1.05 * cycles(tile, rest) if rest else 0)
         return count * total
 

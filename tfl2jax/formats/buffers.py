@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tfl2jax.errors import FormatError
 from tfl2jax.ir import DTYPES, Tensor, frozen
+from tfl2jax.limits import ceil_div
 
 _SUB_BYTE_BITS = {"int2": 2, "int4": 4, "uint4": 4}
 
@@ -19,7 +20,7 @@ def from_bytes(raw: NDArray[np.uint8], tensor: Tensor) -> NDArray[Any]:
     bits = _SUB_BYTE_BITS.get(tensor.type, 8 * tensor.dtype.itemsize)
     shape = (8 * raw.size // bits,) if tensor.sparsity else tensor.shape
     count = math.prod(shape)
-    if raw.size != (needed := -(-count * bits // 8)):
+    if raw.size != (needed := ceil_div(count * bits, 8)):
         raise FormatError(
             f"tensor {tensor.name!r} is {tensor.type}{list(shape)}, which takes {needed} bytes, "
             f"but its buffer has {raw.size}. Export the model again."

@@ -13,6 +13,7 @@ from tfl2jax.errors import UnsupportedError
 from tfl2jax.formats import archives, buffers, circle, flatbuffer
 from tfl2jax.formats.dialects import DIALECTS, ONE_BYTE_PLACEHOLDER, Dialect
 from tfl2jax.formats.flatbuffer import Table
+from tfl2jax.limits import ceil_div
 
 MOST_INLINE_BYTES = 2**30
 """A flatbuffer holds at most 2 GB, so a large model's weights follow it instead."""
@@ -36,7 +37,7 @@ def _with_buffers_behind(root: Table, contents: list[NDArray[np.uint8]], dialect
         placed = [{"offset": at, "size": len(x)} for at, x in zip(offsets, contents, strict=False)]
         return flatbuffer.encode({**root, "buffers": [{}, *placed]}, dialect.schema)
 
-    size = -(-len(head(16)) // 16) * 16
+    size = ceil_div(len(head(16)), 16) * 16
     padded = (part for x in contents for part in (x.data, bytes(-len(x) % 16)))
     return b"".join([head(size).ljust(size, b"\0"), *padded])
 

@@ -24,6 +24,7 @@ from tfl2jax.kernels.portable import (
     unchanged,
 )
 from tfl2jax.kernels.windows import Window
+from tfl2jax.limits import ceil_div
 from tfl2jax.quant.encoding import straight_through
 
 _DEEP_ENOUGH = 16
@@ -185,14 +186,14 @@ class CpuKernels(Kernels):
         """Each padded row as blocks of one step, enough for a last patch of `run` values a row."""
         (_, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)
         (*_, columns, depth), stride = x.values.shape, window.strides[1] * fold
-        blocks = -(-width // fold) + (run - 1) // (stride * depth)
+        blocks = ceil_div(width, fold) + (run - 1) // (stride * depth)
         padded = self.padded(x, (rows, (left, blocks * stride - columns - left)))
         return padded.reshape(*padded.shape[:2], blocks, stride * depth)
 
     def _by_patches(self, x: Factor, w: Factor, window: Window, fold: int) -> Array:
         """A patch is a few long runs of bytes."""
         (height, width), (_, span, depth, outputs) = window.positions(x.values), w.values.shape
-        steps, run = -(-width // fold), span * depth
+        steps, run = ceil_div(width, fold), span * depth
         if not x.is_float and window.size != (1, 1):
             run += -run % _BYTES_PER_STEP
         padded = self._in_blocks(x, window, fold, run)
@@ -210,7 +211,7 @@ class CpuKernels(Kernels):
         (_, width), (rows, (left, _)) = window.positions(x.values), window.pads(x.values)
         strides = window.strides[0], window.strides[1] * fold
         folded = Window(w.values.shape[:2], strides, window.dilations)
-        needed = (-(-width // fold) - 1) * strides[1] + folded.spans[1]
+        needed = (ceil_div(width, fold) - 1) * strides[1] + folded.spans[1]
         pads = rows, (left, needed - x.values.shape[2] - left)
         if x.is_offset:
             values, pads = self.padded(x, pads), ((0, 0), (0, 0))

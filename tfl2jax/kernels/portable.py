@@ -20,6 +20,7 @@ from jax import lax
 from tfl2jax.arrays import Array, is_traced, namespace, traced_once, varying_like
 from tfl2jax.kernels import windows
 from tfl2jax.kernels.windows import Window
+from tfl2jax.limits import ceil_div
 
 Finish = Callable[[Array], Array]
 """Sums to results. The last axis may hold the channels several times over; see `per_channel`."""
@@ -213,7 +214,7 @@ class Kernels:
         outputs, strides, rank = len(w.values), window.strides, len(size)
         crops = [front for front, _ in window.pads(jax.ShapeDtypeStruct((1, *size, 1), bool))]
         counts = [
-            -(-(n + crop) // stride) for n, crop, stride in zip(size, crops, strides, strict=True)
+            ceil_div(n + crop, stride) for n, crop, stride in zip(size, crops, strides, strict=True)
         ]
         w = _by_phase(w, window)
         cells = w.values.shape[1:-1]
@@ -295,7 +296,7 @@ def with_column_of_ones(multiply: Callable[[Array], Array], w: Factor) -> Array:
 def _phase_taps(window: Window, axis: int) -> tuple[Array, Array]:
     """For each phase and cell, the offset into the window, and whether a weight lies there."""
     stride, span = window.strides[axis], window.spans[axis]
-    offsets = np.arange(stride)[:, None] + stride * np.arange(-(-span // stride))[::-1]
+    offsets = np.arange(stride)[:, None] + stride * np.arange(ceil_div(span, stride))[::-1]
     return offsets, (offsets % window.dilations[axis] == 0) & (offsets < span)
 
 

@@ -13,6 +13,7 @@ from tfl2jax import limits
 from tfl2jax.arrays import Array, is_traced, varying_like
 from tfl2jax.errors import InputError, LimitError, ValueNeededError
 from tfl2jax.ir import Graph
+from tfl2jax.ops.facts import Facts
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.variables import State
 
@@ -44,6 +45,7 @@ class Subgraphs(Protocol):
     _ANY,
     raw=True,
     ignores="name composite_attributes composite_attributes_format version",
+    facts=Facts(inlines=True),
 )
 def composite(
     *operands: Array, decomposition_subgraph_index: int, call: Subgraphs, state: State

@@ -38,6 +38,10 @@ class Facts:
     """The result is the first operand's values, in the same order."""
     multiplies_bytes: bool = False
     """It reads an int16 operand once for each of its bytes."""
+    hands_on: bool = False
+    """It moves a value into or out of the state, and does not look at it."""
+    inlines: bool = False
+    """It runs its one subgraph once, whatever its operands hold."""
 
     @property
     def is_pointwise(self) -> bool:
@@ -60,6 +64,7 @@ RESHAPES = replace(SIZED_PER_SAMPLE, reshapes=True)
 PRODUCT = replace(SIZED_PER_SAMPLE, multiplies_bytes=True)
 ELEMENTWISE = replace(PER_SAMPLE, elementwise=True)
 TABULATED = replace(ELEMENTWISE, tabulated=True)
+HANDS_ON = Facts(hands_on=True)
 
 
 def by_position(lanes: int) -> Facts:

@@ -10,6 +10,7 @@ from jax import lax
 
 from tfl2jax.arrays import Array
 from tfl2jax.ir import Graph, Node
+from tfl2jax.limits import ceil_div
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.shapes import sizes_of
 from tfl2jax.ops.variables import State, generator_key
@@ -65,7 +66,7 @@ def random_bits(seed: Array, *, algorithm: str, graph: Graph, node: Node) -> tup
     result = graph.tensors[node.outputs[1]]
     each, words = 2 if algorithm == "THREEFRY" else 4, result.dtype.itemsize // 4
     count = math.prod(result.shape) * words
-    seed, steps = jnp.asarray(seed), -(-count // each)
+    seed, steps = jnp.asarray(seed), ceil_div(count, each)
     halves = lax.bitcast_convert_type(seed, np.uint32)
     counter = list(
         lax.bitcast_convert_type(seed[1] + jnp.arange(steps, dtype=seed.dtype), np.uint32).T

@@ -11,6 +11,7 @@ from jax import lax
 from tfl2jax.arrays import Array, Namespace, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Node, Tensor
+from tfl2jax.limits import ceil_div
 from tfl2jax.ops.facts import PER_SAMPLE, Batching, Facts
 from tfl2jax.ops.registry import Require, moves, op
 from tfl2jax.quant import Encoding, Output, Quantized, tables
@@ -157,7 +158,7 @@ def strided_slice(
             stop = None if end_mask >> i & 1 else stops[i]
             if offset and stop is not None:
                 index.append(slice(start, None, stride))
-                lengths.append(slice(jax.core.max_dim(-(-stop // stride), 0)))
+                lengths.append(slice(jax.core.max_dim(ceil_div(stop, stride), 0)))
             else:
                 index.append(slice(start, stop, stride))
                 lengths.append(slice(None))

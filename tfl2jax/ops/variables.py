@@ -3,6 +3,7 @@
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Node
+from tfl2jax.ops.facts import HANDS_ON
 from tfl2jax.ops.registry import op
 
 State = dict[str, Array]
@@ -22,14 +23,14 @@ def resource_key(*, node: Node) -> str:
     return f"{node.options['container'] or ''}/{node.options['shared_name'] or ''}"
 
 
-@op("READ_VARIABLE", "resource -> any", raw=True)
+@op("READ_VARIABLE", "resource -> any", raw=True, facts=HANDS_ON)
 def read_variable(key: str, *, state: State) -> Array:
     if key not in state:
         raise InputError(f"nothing is ever assigned to the variable {key!r}")
     return state[key]
 
 
-@op("ASSIGN_VARIABLE", "resource, any -> ", raw=True)
+@op("ASSIGN_VARIABLE", "resource, any -> ", raw=True, facts=HANDS_ON)
 def assign_variable(key: str, value: Array, *, state: State) -> tuple[()]:
     state[key] = value
     return ()

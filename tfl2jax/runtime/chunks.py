@@ -17,6 +17,7 @@ from tfl2jax import threads
 from tfl2jax.arrays import Array, aligned_empty
 from tfl2jax.calling import batching, datasets
 from tfl2jax.calling.datasets import Batch, count_of, sliced
+from tfl2jax.limits import ceil_div
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input, Static
 from tfl2jax.ops.variables import State
@@ -127,7 +128,7 @@ def _shares(direct: Direct, batch: Batch, first: int, largest: int) -> Iterator[
             if loops:
                 loop = _choose(loops, count // direct.workers, largest)
                 loop.program(direct.device)  # Here an interrupt can stop the wait.
-                tiles = -(-count // (loop.tile * direct.workers))
+                tiles = ceil_div(count, loop.tile * direct.workers)
                 size = min(tiles * loop.tile, loop.capacity)
             for share in datasets.split(round, size):
                 yield _Chunk(share, first, sample, loop)

@@ -18,6 +18,7 @@ from tfl2jax import codegen
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph
+from tfl2jax.limits import ceil_div
 from tfl2jax.model.memo import Memo
 from tfl2jax.model.plan import Evaluation, Plan
 from tfl2jax.model.static import Input
@@ -140,7 +141,7 @@ class Loop:
             raise InputError(f"For {noun} {first + index}, {message}")
 
     def _run(self, device: Any, count: int, state: State | None, inputs: Any) -> Evaluation:
-        tiles = -(-count // self.tile)
+        tiles = ceil_div(count, self.tile)
         padded = buffers.staged(inputs, tiles * self.tile, self.capacity)
         rows = jax.tree.map(lambda x: x.reshape(self._rows, x.size // self._rows), padded)
         with jax.transfer_guard("allow"):
