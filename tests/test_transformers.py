@@ -81,6 +81,54 @@ def test_weights_that_are_arguments_are_multiplied_as_they_lie(type, scheme):
         assert traced or scheme == "blocks"
 
 
+@pytest.mark.parametrize("type", ["int2", "int4"])
+def test_blocks_that_are_arguments_are_packed_for_many_rows(type):
+    for seed in seeds(type):
+        d = Draw(seed, "", "float32")
+        layer = dense(d, type, "blocks", d.choice(17, 40), d.choice(64, 192), d.choice(5, 16, 33))
+        model, portable = (tfl2jax.load(layer.file(), backends=x) for x in ("CpuAcc", "CpuRef"))
+        with traced_programs() as traced:
+            actual = jax.jit(tfl2jax.Model.__call__)(model, *layer.inputs)
+        assert_agree(actual, [np.asarray(portable(*layer.inputs))])
+        for program, constants in traced:
+            assert_stays_in_bounds(program, constants, seed)
+
+
+def embedding(d, ids_shape, width, *, is_constant):
+    """Looks rows up, and adds them up along one axis or multiplies them by weights."""
+    net, rows = Net(), d.choice(1, 7, 300)
+    values = [d.random.randint(0, rows, ids_shape).astype(np.int32)]
+    ids, table = net.input("int32", ids_shape), d.tensor((rows, width), "float32").value
+    values += [table] * (not is_constant)
+    x = net.add("GATHER", net.constant(table) if is_constant else net.input(shape=table.shape), ids)
+    if d.flag():
+        x = net.add("SUM", x, net.constant([d.integer(0, len(ids_shape))], "int32"))
+    else:
+        x = net.add("FULLY_CONNECTED", x, net.constant(d.tensor((5, width), "float32").value))
+    file = file_of(net.returning(x))
+    return SimpleNamespace(d=d, file=lambda: file, inputs=values)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_rows_that_data_picks(is_constant):
+    for seed in seeds(is_constant, weight=2):
+        d = Draw(seed, "", "float32")
+        shape, width = d.choice((1,), (40,), (2, 9)), d.choice(4, 16, 37)
+        assert_equals_the_portable_rules(embedding(d, shape, width, is_constant=is_constant), seed)
+
+
+def test_a_region_reports_an_index_out_of_range():
+    layer = embedding(Draw(0, "", "float32"), (40,), 16, is_constant=True)
+    model, (ids,) = tfl2jax.load(layer.file(), backends="CpuAcc"), layer.inputs
+    with traced_programs() as traced:
+        model(ids)
+    assert len(traced) == 1
+    for wrong in (-1, 300, 2**31 - 1):
+        batch = np.stack([ids, ids, np.where(np.arange(40) == 33, np.int32(wrong), ids)])
+        with pytest.raises(tfl2jax.InputError, match=r"sample 2, GATHER.*out of range"):
+            model.predict(batch)
+
+
 def test_a_composite_joins_the_region_around_it():
     main, body = Net(), Net()
     x = body.input("float32", [40])

@@ -49,6 +49,14 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """It is read-only, as is its memory."""
+    copy: Any = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    copy.flags.writeable = copy.base.flags.writeable = False
+    return np.asarray(copy)
+
+
 def extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """The values that no other of this type is below, and above."""
     if jnp.issubdtype(dtype, jnp.floating):

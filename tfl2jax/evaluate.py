@@ -17,15 +17,12 @@ from tfl2jax.errors import InputError, LimitError, UnsupportedError, ValueNeeded
 from tfl2jax.ir import Graph, Module, Node, TensorId
 from tfl2jax.kernels import Kernels
 from tfl2jax.ops import Rule
-from tfl2jax.ops.variables import State, variable_key
+from tfl2jax.ops.variables import FAULT, State, variable_key
 from tfl2jax.partition import Partition
 from tfl2jax.passes import fusion, schedule
 from tfl2jax.passes.fusion import Task
 from tfl2jax.passes.state import stateful_nodes
 from tfl2jax.profiles import Profile
-
-FAULT = ""
-"""The entry of the state that numbers, from 1, the first check that has failed."""
 
 
 class NodeError(InputError):
@@ -93,16 +90,15 @@ class Evaluator:
         if task.rule.facts.inlines:
             (graph,) = map(self.graph, task.node.subgraphs)
             return not self.module.reachable(graph.nodes) and self.is_pure(graph)
-        return task.rule.keywords.keys().isdisjoint(["call", "state"])
+        return not task.rule.takes_any("call", "state")
 
     def _by_itself(
-        self, graph: Graph, task: Task, values: Mapping[int, Array], kernels: Kernels
-    ) -> list[Array] | None:
-        faults: list[str] | None = None if self.faults is None else []
-        apart = replace(self, kernels=kernels, faults=faults, new_region=None)
-        services = apart._services(graph, task.node, {FAULT: np.int32(0)})
-        results = task.rule.apply(graph, task.node, values, services)
-        return None if faults else results
+        self, graph: Graph, task: Task, values: Mapping[int, Array], kernels: Kernels, state: State
+    ) -> list[Array]:
+        services = replace(self, kernels=kernels, new_region=None)._services(
+            graph, task.node, state
+        )
+        return task.rule.apply(graph, task.node, values, services)
 
     def _services(self, graph: Graph, node: Node, state: State) -> dict[str, Any]:
         require = functools.partial(self._require, graph, node, state)
@@ -147,7 +143,7 @@ class Evaluator:
                 raise NodeError(f"{graph.locate(node)} met {fault}.")
         elif self.faults is not None:
             self.faults.append(f"{graph.locate(node)} met {fault}.")
-            is_first = (state[FAULT] == 0) & ~holds.all()
+            is_first = (state[FAULT] == 0) & (jnp.sum(~holds, dtype=np.int32) > 0)
             state[FAULT] = jnp.where(is_first, np.int32(len(self.faults)), state[FAULT])
 
 

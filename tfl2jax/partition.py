@@ -16,14 +16,14 @@ from tfl2jax.arrays import Array, is_symbolic, is_traced
 from tfl2jax.codegen import Region, Value
 from tfl2jax.ir import Graph, Node
 from tfl2jax.kernels import Kernels
-from tfl2jax.ops.variables import State
+from tfl2jax.ops.variables import FAULT, State
 from tfl2jax.passes.fusion import Task
 
 _SHAPING_ROLES = "static", "data", "shape"
 _MOST_COMPARED = 16
 
-Apply = Callable[[Task, Mapping[int, Array], Kernels], list[Array] | None]
-"""Traces a rule by itself. There are no results if it has to report a check."""
+Apply = Callable[[Task, Mapping[int, Array], Kernels, State], list[Array]]
+"""Traces a rule by itself. The state is only there for it to report a check."""
 
 
 class Partition:
@@ -51,15 +51,24 @@ class Partition:
         if not (region and unknown) or shaping.intersection(unknown) or is_symbolic(*operands):
             return None
 
-        def function(*traced: Array) -> list[Array] | None:
-            known = ChainMap(dict(zip(unknown, traced, strict=True)), values)
-            return apply(task, known, region.kernels)
+        may_check = FAULT in self._state and rule.takes_any("require", "call")
+        fault = [self._state[FAULT]] if may_check else []
 
-        key = _identity(self._graph, task, values, unknown)
-        results = region.take(function, [values[index] for index in unknown], key)
-        if results is not None:
-            folding.check_growth(operands, results)
-            self._names.append(f"{rule.op}_{node.index}")
+        def function(*traced: Array) -> list[Array]:
+            known = ChainMap(dict(zip(unknown, traced, strict=False)), values)
+            state = {FAULT: traced[-1]} if may_check else {}
+            results = apply(task, known, region.kernels, state)
+            return [*results, *(x for x in state.values() if x is not traced[-1])]
+
+        # A check's number is part of its trace.
+        key = None if may_check else _identity(self._graph, task, values, unknown)
+        results = region.take(function, [*(values[index] for index in unknown), *fault], key)
+        if results is None:
+            return None
+        if len(results) > len(node.outputs) + len(rule.with_role(node, "state")):
+            self._state[FAULT] = results.pop()
+        folding.check_growth(operands, results)
+        self._names.append(f"{rule.op}_{node.index}")
         return results
 
     def record(self, tensors: Sequence[int], results: Sequence[Any]) -> None:
@@ -67,7 +76,7 @@ class Partition:
         self._deferred.update(i for i in tensors if isinstance(self._values[i], Value))
 
     def close_before(self, place: int, task: Task) -> None:
-        may_read_state = "state" in task.rule.keywords and _placeholders(self._state)
+        may_read_state = task.rule.takes_any("state", "require") and _placeholders(self._state)
         reads_any = may_read_state or not self._deferred.isdisjoint(_reads(task))
         if reads_any and not task.rule.facts.hands_on:
             self.close(place)
@@ -103,7 +112,7 @@ def _identity(
     known = [values[index] for index in node.operands if index not in unknown]
     if (
         node.op.startswith("CUSTOM")
-        or not rule.keywords.keys().isdisjoint(["graph", "node", "call"])
+        or rule.takes_any("graph", "node", "call")
         or any(tensor.sparsity or tensor.block_quantization for tensor in tensors)
         or any(x.size > _MOST_COMPARED for x in known)
     ):

@@ -23,6 +23,8 @@ F = TypeVar("F", bound=Callable[..., Tensor])
 _TYPES = frozenset(map(np.dtype, "? i1 u1 i2 u2 i4 i8 f4 f8".split()))
 SUB_BYTE = frozenset([DTYPES["int2"], DTYPES["int4"]])
 _UNROLLED_TERMS, _UNROLLED_PRODUCTS = 16, 64
+_SHORTEST_ROW = 4
+"""Of a table from which data picks rows. Shorter ones would leave vectors almost empty."""
 _COMBINATIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 
 _RULES: dict[str, Callable[..., Tensor]] = {}
@@ -62,7 +64,8 @@ def can_hold(x: Value) -> bool:
 def is_fused(equation: Equation) -> bool:
     """Whether its operands are computed by the same kernel as its result."""
     name = equation.primitive
-    is_look_up = name == "gather" and not equation.operands[1].is_constant
+    is_look_up = name == "gather" and _is_table(equation.operands[0])
+    is_look_up = is_look_up and not equation.operands[1].is_constant
     return name in elementwise.PRIMITIVES or name in _MOVES or is_look_up
 
 
@@ -84,6 +87,12 @@ class Lowering(Schedule):
             access.buffer.is_reused = True
             return access
         return self._weights.setdefault(key, views.constant_access(packed, packed.shape))
+
+    def offsets(self, x: Tensor, shape: Shape) -> Access:
+        """Stores computed offsets, by which an access of this shape is shifted."""
+        bounds, table = x.expr.bounds, self.copy(x)
+        table.buffer.bounds = bounds
+        return table.moved(lambda view: view.broadcast(shape))
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:
@@ -260,9 +269,7 @@ def _update(to: Lowering, equation: Equation, x: Tensor, update: Tensor, *starts
         if size > part:
             inside = algebra.convert(algebra.clamp(to.settle(start).expr, 0, size - part), INT64)
             offset = algebra.add(offset, algebra.mul(inside, stride))
-    table = to.copy(Tensor((), INT64, offset))
-    table.buffer.bounds = offset.bounds
-    shift = table.moved(lambda view: view.broadcast(update.shape))
+    shift = to.offsets(Tensor((), INT64, offset), update.shape)
     view = whole.view.sliced([0] * len(x.shape), update.shape)
     values = Tensor(update.shape, x.dtype, to.without_product(update).expr)
     to.write(values, Access(whole.buffer, view, (shift,)))
@@ -296,32 +303,39 @@ def _taken_axis(equation: Equation) -> int | None:
     return axis if is_take else None
 
 
+def _is_table(x: Value) -> bool:
+    return x.data is not None and x.ndim == 1 and x.dtype.itemsize <= 4 and x.dtype.kind != "b"
+
+
 def _is_plain_gather(equation: Equation) -> bool:
     x, indices = equation.operands
-    is_table = (
-        x.data is not None and x.ndim == 1 and (x.dtype.itemsize <= 4 and x.dtype.kind != "b")
-    )
     has_fixed_order = indices.is_constant and indices.ndim == 2
-    return (
-        indices.dtype == INT32
-        and _taken_axis(equation) is not None
-        and (is_table or has_fixed_order)
-    )
+    if indices.dtype != INT32 or (axis := _taken_axis(equation)) is None:
+        return False
+    return _is_table(x) or has_fixed_order or math.prod(x.shape[axis + 1 :]) >= _SHORTEST_ROW
 
 
 @_lowers("gather", when=_is_plain_gather)
 def _gather(to: Lowering, equation: Equation, x: Tensor, indices: Tensor) -> Tensor:
     shape, axis = equation.results[0].shape, _taken_axis(equation) or 0
-    index = algebra.clamp(to.reshape(indices, indices.shape[:-1]).expr, 0, x.shape[axis] - 1)
+    indices = to.reshape(indices, indices.shape[:-1])
     if (table := equation.operands[0].data) is not None and table.ndim == 1:
+        index = algebra.clamp(indices.expr, 0, len(table) - 1)
         return Tensor(shape, x.dtype, shortcuts.look_up(to.target, table, index, shape))
-    order = index.values.astype(np.int64).reshape(-1, *[1] * (len(shape) - 1 - axis))
+    aligned = (*indices.shape, *[1] * (len(x.shape) - 1 - axis))
+    index = algebra.clamp(
+        to.without_product(to.reshape(indices, aligned)).expr, 0, x.shape[axis] - 1
+    )
 
     def taken(source: Access) -> Access:
-        strides = list(source.view.strides)
-        offsets, strides[axis] = order * strides[axis], 0
-        view = View.of(shape, strides, source.view.offset)
-        return Access(source.buffer, view, (views.constant_access(offsets, shape),))
+        before, (stride, *after) = source.view.strides[:axis], source.view.strides[axis:]
+        view = View.of(shape, [*before, *[0] * len(indices.shape), *after], source.view.offset)
+        if index.is_constant:
+            shift = views.constant_access(index.values.astype(np.int64) * stride, shape)
+        else:
+            offsets = algebra.mul(algebra.convert(index, INT64), stride)
+            shift = to.offsets(Tensor(aligned, INT64, offsets), shape)
+        return Access(source.buffer, view, (shift,))
 
     if any(source.shifts for source in expressions.accesses(to.settle(x).expr)):
         to.copy(x)

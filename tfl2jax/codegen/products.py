@@ -78,6 +78,7 @@ class _Nest:
         code, product, words = self.code, self.product, self.plan.words
         counts = [*product.taps.shape[:-1], product.words_in_a_run // words]
         weights = (words - product.has_zero_point_word) * product.word * (product.bits or 8) // 8
+        weights //= product.weights.buffer.dtype.itemsize if product.bits else 1
         x_strides = [*product.taps.strides[:-1], words * product.word]
         starts = {x: code.at(*code.locate(x, origin), element_type(x)) for x in product.accesses}
 

@@ -38,7 +38,7 @@ class Region:
     def take(
         self, function: Callable[..., Any], operands: Sequence[Array | Value], key: Hashable = None
     ) -> list[Value] | None:
-        """The function's results, or `None` if it has none, or generated code does not cover it.
+        """The function's results, or `None` if generated code does not cover it.
 
         Functions with one `key` are the same, and so are traced once.
         """

@@ -53,15 +53,17 @@ class GeneratedKernels(Kernels):
 
     def matmul_in_blocks(self, x: Factor, w: Factor, scales: Array) -> Array:
         (outputs, blocks), depth = scales.shape, len(x.values)
-        if _lies_in_words(w, depth // blocks):
+        run, is_in_words = math.gcd(depth // blocks, _RUN), _lies_in_words(w, depth // blocks)
+        if is_in_words and x.copies <= _FEW_ROWS:
             sums = fields.word_sums(_steps(x), w.values, w.bits).reshape(outputs, blocks, -1)
             return (sums.astype(np.float32) * scales.astype(np.float32)[..., None]).sum(axis=(1, 2))
-        if is_traced(w.values, w.zero_point, scales) or not w.values.size:
+        if not is_in_words and (is_traced(w.values, w.zero_point, scales) or not w.values.size):
             return super().matmul_in_blocks(x, w, scales)
-        run = math.gcd(depth // blocks, _RUN)
+        scales = scales.astype(np.float32) if is_traced(scales) else scales
         scales = scales.repeat(depth // blocks // run, axis=1)
-        if _stays_packed(w) and run * w.bits % WORD_BITS == 0:
-            runs = _with_zero_point_words(x.values.reshape(-1, run), x.zero_point)
+        if _is_low_bit(w) and run * w.bits % WORD_BITS == 0:
+            terms = fields.in_order_of_fields(x.values, w.bits) if is_in_words else x.values
+            runs = _with_zero_point_words(terms.reshape(-1, run), x.zero_point)
             return self._by_runs(runs, w.values, w.bits, scales)
         weights = w.values.reshape(outputs, blocks, -1)
         if w.is_offset:
@@ -70,9 +72,12 @@ class GeneratedKernels(Kernels):
         return self._by_runs(steps, weights.reshape(outputs, -1, run), 0, scales)
 
     def _by_runs(self, x: Array, weights: Array, bits: int, *scales: Array) -> Array:
-        """Of `[..., runs, terms]`, with known weights, and perhaps a scale for each run."""
-        codes = packing.in_fields(weights, bits) if bits else weights
-        operands = [packing.packed(codes[None], self.lanes, _word_of(x))]
+        """Of `[..., runs, terms]`, perhaps with a scale for each run."""
+        if is_traced(weights):
+            codes, word = fields.unsigned_words(weights, bits), 1
+        else:
+            codes, word = packing.in_fields(weights, bits) if bits else weights, _word_of(x)
+        operands = [packing.packed(codes[None], self.lanes, word)]
         for each in scales:
             stored = each.view(np.uint16) if each.dtype == np.float16 else each.astype(np.float32)
             operands.append(packing.packed(stored[None], self.lanes, 1))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tfl2jax.interpreter.errors import UsageError
 from tfl2jax.ir import Graph, SparseLevel, Sparsity, Tensor
+from tfl2jax.model.weights import snapshot
 
 Details = dict[str, Any]
 
@@ -33,9 +34,9 @@ def shown_array(tensor: Tensor, value: Any) -> NDArray[Any]:
 
 
 def own_array(tensor: Tensor, shown: NDArray[Any]) -> NDArray[Any]:
-    """The inverse of `shown_array`, also a copy."""
-    if "float" in tensor.type:
-        return shown.view(tensor.dtype).copy()
+    """The inverse of `shown_array`, as a copy that nobody writes to."""
+    if "float" in tensor.type or shown.dtype == tensor.dtype:
+        return np.asarray(snapshot(shown.view(tensor.dtype)))
     array = shown.astype(tensor.dtype)
     if array.dtype != shown.dtype and (array.astype(shown.dtype) != shown).any():
         raise UsageError(f"The tensor {tensor.name!r} holds values that do not fit {tensor.type}.")

@@ -15,7 +15,7 @@ from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend, note_process
 from tfl2jax.codegen import Region
 from tfl2jax.errors import FormatError, InputError, UnsupportedError
-from tfl2jax.evaluate import FAULT, Evaluator
+from tfl2jax.evaluate import Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.model import pairing
@@ -26,7 +26,7 @@ from tfl2jax.model.memo import Memo
 from tfl2jax.model.outputs import Outputs
 from tfl2jax.model.specs import TensorSpec, stored_spec
 from tfl2jax.model.static import Input, Static
-from tfl2jax.ops.variables import State
+from tfl2jax.ops.variables import FAULT, State
 from tfl2jax.options import Options
 from tfl2jax.passes import (
     calls,

@@ -7,10 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tfl2jax.arrays import Array, is_traced
+from tfl2jax.arrays import Array, aligned_copy, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import TensorId, frozen
 from tfl2jax.model.blueprint import Blueprint
+
+_WORTH_ALIGNING = 2**15
+"""XLA would copy the copy, which for fewer bytes is quicker than aligning it."""
 
 
 def snapshot(leaf: Any) -> Any:
@@ -22,7 +25,9 @@ def snapshot(leaf: Any) -> Any:
         owner = owner.base
     memory = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
     is_safe = not owner.flags.writeable and isinstance(memory, bytes | None)
-    return leaf if is_safe else frozen(leaf)
+    if is_safe:
+        return leaf
+    return frozen(leaf) if leaf.nbytes < _WORTH_ALIGNING else aligned_copy(leaf)
 
 
 def checked(blueprint: Blueprint, leaves: Sequence[Any]) -> list[Array]:

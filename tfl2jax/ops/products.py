@@ -109,13 +109,14 @@ def fully_connected_in_blocks(
     )
 
     filters = Factor(w.codes, 0 if w.zero_points is None else w.zero_points, w.bits)
+    rows = jnp.asarray(_rows(x, depth))
 
     def row(values: Array) -> Array:
         group = to.conventions.on_the_fly(values, asymmetric=asymmetric_quantize_inputs or is_older)
-        codes = Factor(group.codes, group.zero_point)
+        codes = Factor(group.codes, group.zero_point, copies=rows.shape[0])
         return kernels.matmul_in_blocks(codes, filters, w.scales) * group.scale
 
-    result = to.saturate(add_bias(for_each(row, jnp.asarray(_rows(x, depth))), bias))
+    result = to.saturate(add_bias(for_each(row, rows), bias))
     return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
 
 

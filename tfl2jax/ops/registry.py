@@ -75,6 +75,9 @@ class Rule:
         parameters = inspect.signature(self.function).parameters.values()
         return {p.name: p.default is p.empty for p in parameters if p.kind is p.KEYWORD_ONLY}
 
+    def takes_any(self, *keywords: str) -> bool:
+        return not self.keywords.keys().isdisjoint(keywords)
+
     def slots(self, node: Node) -> list[tuple[Slot, int]]:
         """The slot and the tensor of each operand that is present."""
         pairs = zip(signatures.spread(self.inputs, len(node.inputs)), node.inputs, strict=False)

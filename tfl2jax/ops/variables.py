@@ -8,6 +8,9 @@ from tfl2jax.ops.registry import op
 
 State = dict[str, Array]
 
+FAULT = ""
+"""The entry of the state that numbers, from 1, the first check that has failed."""
+
 
 def variable_key(graph: Graph, index: int) -> str:
     return f"{graph.tensors[index].name}#{graph.index}:{index}"
