@@ -29,7 +29,16 @@ def is_traced(*values: object) -> bool:
 
 def is_symbolic(*values: object) -> bool:
     """Under `jax.export`, a shape with unknown sizes is a NumPy array of objects."""
-    return any(isinstance(value, np.ndarray) and value.dtype == object for value in values)
+    return any(_holds_objects(value) and not is_text(value) for value in values)
+
+
+def is_text(*values: Any) -> bool:
+    """Strings are NumPy arrays of `bytes` objects, which never reach JAX."""
+    return any(_holds_objects(x) and (not x.size or isinstance(x.flat[0], bytes)) for x in values)
+
+
+def _holds_objects(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
 
 
 def namespace(*values: object) -> Namespace:
@@ -45,6 +54,8 @@ def traced_once(function: Callable[..., T]) -> Callable[..., T]:
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
     """XLA:CPU uses such an array in place, where it would copy any other."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 

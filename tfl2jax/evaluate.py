@@ -19,7 +19,7 @@ from tfl2jax.kernels import Kernels
 from tfl2jax.ops import Rule
 from tfl2jax.ops.variables import FAULT, State, variable_key
 from tfl2jax.partition import Partition
-from tfl2jax.passes import fusion, schedule
+from tfl2jax.passes import fusion, schedule, segments
 from tfl2jax.passes.fusion import Task
 from tfl2jax.passes.state import stateful_nodes
 from tfl2jax.profiles import Profile
@@ -52,6 +52,9 @@ class Evaluator:
 
     def is_pure(self, *graphs: Graph) -> bool:
         return not any(stateful_nodes(self.module, graph) for graph in graphs)
+
+    def computes_strings(self, *graphs: Graph) -> bool:
+        return any(segments.on_strings(self.module, graph) for graph in graphs)
 
     def unchecked(self) -> "Evaluator":
         return replace(self, faults=None, new_region=None)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tfl2jax import limits
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, is_text
 from tfl2jax.ir import Graph, Node
 from tfl2jax.kernels import PORTABLE
 from tfl2jax.ops import Rule
@@ -39,14 +39,18 @@ class Budget:
             unknown = dict(zip(free, abstract, strict=True))
             return rule.apply(graph, node, ChainMap(unknown, values), services)
 
-        results = jax.eval_shape(apply, *(values[index] for index in free))
+        results = jax.eval_shape(apply, *(_for_jax(values[index]) for index in free))
         for x in results:
             limits.check_result(x.shape, x.dtype)
-        if (size := _bytes(results)) <= _SMALL_BYTES:
+        if (size := _bytes(results)) <= _SMALL_BYTES or is_text(*operands):
             return True
         is_allowed = self._spent + size <= limits.FOLDED_BYTES
         self._spent += size * is_allowed
         return is_allowed
+
+
+def _for_jax(x: Array) -> Any:
+    return jax.ShapeDtypeStruct(x.shape, jnp.int32) if is_text(x) else x
 
 
 def deferred(rule: Rule, node: Node, values: Mapping[int, Array]) -> dict[int, Array]:

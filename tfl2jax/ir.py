@@ -23,6 +23,7 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     )
 }
 """The tensor types that hold numbers. The others are string, resource and variant."""
+HALVES = "float16", "bfloat16"
 _OBJECT = np.dtype(object)
 
 
@@ -125,7 +126,7 @@ class Tensor:
     has_rank: bool = False
     """Tells a scalar from a missing shape. Old files never set it."""
     data: NDArray[Any] | None = None
-    """A constant's value; the stored values alone if sparse, and raw bytes for strings."""
+    """A constant's value; the stored values alone if sparse, and `bytes` objects for strings."""
     is_param: bool = False
     """A constant whose value a model holds apart from the graph."""
     quantization: Quantization | None = None
@@ -197,6 +198,9 @@ class Graph:
         """A node's inputs and outputs."""
         inputs = [None if index is None else self.tensors[index] for index in node.inputs]
         return inputs, [self.tensors[index] for index in node.outputs]
+
+    def touches_strings(self, node: Node) -> bool:
+        return any(self.tensors[i].type == "string" for i in (*node.operands, *node.outputs))
 
     def locate(self, node: Node) -> str:
         """Names a node for a message."""

@@ -25,6 +25,8 @@ PADDED_PIXELS = 2**22
 """Of a small picture under a large window."""
 STRIDES = 2**16
 """The product of a window's strides."""
+STRINGS = 2**22
+"""Of the n-grams of one text."""
 ITERATIONS = 2**26
 """A loop that runs longer is taken never to end."""
 UNROLLED_ITERATIONS = 2**14

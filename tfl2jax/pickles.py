@@ -34,7 +34,8 @@ def _reduce_file(blueprint: Blueprint) -> tuple[Any, ...]:
         {
             "name": blueprint.name,
             "data": blueprint.file.whole,
-            "external_buffers": dict(blueprint.file.external),
+            "member": blueprint.file.member or None,
+            "external_buffers": {} if blueprint.file.bundle else dict(blueprint.file.external),
             "arithmetic": blueprint.arithmetic,
             "custom_ops": dict(blueprint.custom_ops),
             "copies": {keys[copy]: keys[owner] for copy, owner in blueprint.copies.items()},
@@ -47,7 +48,7 @@ def restore_file(version: int, record: dict[str, Any]) -> Any:
         raise FormatError(
             f"This pickle has format {version}, and this tfl2jax reads up to {VERSION}. Update it."
         )
-    file = formats.read_file(record["data"], record["external_buffers"])
+    file = formats.read_file(record["data"], record["external_buffers"], record.get("member"))
     blueprint, _ = blueprints.split(
         record["name"], file.module, record["arithmetic"], record["custom_ops"], file
     )
@@ -62,6 +63,7 @@ def _reduce_entry_point(plan: Plan) -> tuple[Any, ...]:
         plan.blueprint,
         {
             "signature": settings.signature,
+            "inputs": settings.inputs,
             "outputs": settings.outputs,
             "float_io": settings.float_io,
             "strict_shapes": settings.strict_shapes,
@@ -82,6 +84,7 @@ def restore_entry_point(file: Any, arguments: dict[str, Any]) -> Any:
         backend=backends.choose([*arguments["backends"], "CpuAcc"], options),
         options=options,
         signature=arguments["signature"],
+        inputs=arguments.get("inputs"),
         outputs=arguments["outputs"],
         float_io=arguments["float_io"],
         strict_shapes=arguments["strict_shapes"],

@@ -8,7 +8,7 @@ from tfl2jax.api.model import Model
 from tfl2jax.backends import choose
 from tfl2jax.errors import BackendError
 from tfl2jax.model import blueprint, files, pairing
-from tfl2jax.model.plan import OutputNames, Plan, Settings, find_outputs, find_signature
+from tfl2jax.model.plan import Plan, Settings, TensorNames, find_signature, find_tensors
 from tfl2jax.options import Options, backend_list
 from tfl2jax.passes import validate
 from tfl2jax.passes.custom import CustomOps
@@ -17,8 +17,10 @@ from tfl2jax.passes.custom import CustomOps
 def load(
     source: files.Source,
     *,
+    member: str | None = None,
     signature: str | None = None,
-    outputs: OutputNames | None = None,
+    inputs: TensorNames | None = None,
+    outputs: TensorNames | None = None,
     carry: pairing.Pairs | None = None,
     float_io: bool = False,
     arithmetic: str = "reference",
@@ -30,9 +32,12 @@ def load(
     """Loads a model file as a JAX function, which compiles on its first call.
 
     Args:
-        source: A model or a zip bundle of one, as a path or as bytes. The file may change or
-            vanish afterwards.
+        source: A model, or a `.task` or `.litertlm` bundle, as a path or as bytes. The file may
+            change or vanish afterwards.
+        member: The name of a model in a bundle of several.
         signature: The entry point; by default the first subgraph.
+        inputs: Keys or indices of inner tensors to start from. Any of the file's inputs that are
+            still needed follow them.
         outputs: Tensor keys or indices to return instead. Only what they need is run.
         carry: `{output: input}`, for outputs that the next call takes as inputs, such as a KV
             cache. They become state for `step` and `scan`. `True` pairs equal signature names.
@@ -51,14 +56,16 @@ def load(
     parsed = Options.parse(options)
     effects.on_process(parsed)
     backend = choose(parsed.backends if backends is None else _listed(backends), parsed)
-    name, file = files.open_source(source)
+    contents = files.read_source(source)
+    name, file = contents.name, contents.model(member)
     with files.naming_file(name):
         validate.check_storage(file.module)
         shared, weights = blueprint.split(name, file.module, arithmetic, custom_ops or {}, file)
-    tensors = None if outputs is None else find_outputs(shared, signature, outputs)
+    last = None if outputs is None else find_tensors(shared, signature, outputs, "outputs")
+    first = None if inputs is None else find_tensors(shared, signature, inputs, "inputs")
     rest = parsed.without("backends")
     carried = pairing.find_carry(shared, find_signature(shared.stored, signature).graph, carry)
-    settings = Settings(backend, rest, signature, tensors, float_io, strict_shapes, carried)
+    settings = Settings(backend, rest, signature, last, float_io, strict_shapes, carried, first)
     plan = Plan(shared, settings)
     effects.on_plan(parsed, plan)
     return Model(plan, weights)

@@ -20,7 +20,7 @@ from tfl2jax.errors import InputError
 from tfl2jax.ir import Module
 from tfl2jax.model import display, editing, files, weights
 from tfl2jax.model.keys import look_up
-from tfl2jax.model.plan import OutputNames, Plan, find_outputs
+from tfl2jax.model.plan import Plan, TensorNames, find_tensors
 from tfl2jax.model.specs import TensorSpec, TensorSpecs
 from tfl2jax.ops.variables import State
 from tfl2jax.runtime.prediction import Prediction
@@ -134,12 +134,18 @@ class Model:
 
     def signature(self, name: str) -> "Model":
         """Another entry point of the same file, which shares this one's weights and state."""
-        return self._sibling(signature=name, outputs=None)
+        return self._sibling(signature=name, inputs=None, outputs=None)
 
-    def select(self, outputs: OutputNames) -> "Model":
-        """A model that returns other tensors, inner ones too, and runs only what they need."""
-        plan = self._plan
-        return self._sibling(outputs=find_outputs(plan.blueprint, plan.settings.signature, outputs))
+    def select(
+        self, outputs: TensorNames | None = None, *, inputs: TensorNames | None = None
+    ) -> "Model":
+        """A model that returns or takes other tensors, inner ones too, and runs what lies between.
+
+        A side that is not named stays as it is.
+        """
+        find = functools.partial(find_tensors, self._plan.blueprint, self._plan.settings.signature)
+        sides = {"inputs": inputs, "outputs": outputs}
+        return self._sibling(**{side: find(x, side) for side, x in sides.items() if x is not None})
 
     def _sibling(self, **changes: Any) -> "Model":
         settings = replace(self._plan.settings, **changes)

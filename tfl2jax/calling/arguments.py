@@ -55,7 +55,7 @@ def kinds_of(values: Iterable[Any]) -> tuple[Any, ...] | None:
     """All that decides how concrete arrays are passed, if that is what they are."""
     kinds: list[Any] = []
     for x in values:
-        if type(x) is np.ndarray:
+        if type(x) is np.ndarray and not x.dtype.hasobject:
             kinds += x.shape, x.dtype
         elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
             kinds += x.shape, x.dtype, x.sharding
@@ -86,6 +86,8 @@ def as_type(spec: TensorSpec, value: Any, *, is_real_edge: bool = False) -> Arra
 
 
 def as_array(value: Any, spec: TensorSpec) -> Array:
+    if spec.dtype.hasobject:
+        return as_strings(value, spec)
     if isinstance(value, jax.Array):
         return value
     try:
@@ -96,6 +98,19 @@ def as_array(value: Any, spec: TensorSpec) -> Array:
     if array.dtype.kind in "OSUMm":
         raise InputError(f"The input {spec} takes an array of numbers, not {type(value).__name__}.")
     return array
+
+
+def as_strings(value: Any, what: object) -> Array:
+    """As `bytes` objects. Text is encoded in UTF-8."""
+    given = np.asarray(None if is_traced(value) else value, object)
+    items = given.ravel().tolist()
+    if others := [x for x in items if not isinstance(x, str | bytes)]:
+        kind = type(value if others[0] is None else others[0]).__name__
+        raise InputError(f"The input {what} takes strings, in rows of one length, not {kind}.")
+    encoded = [
+        x.encode(errors="surrogateescape") if isinstance(x, str) else bytes(x) for x in items
+    ]
+    return np.array(encoded, object).reshape(given.shape)
 
 
 def _cast(array: Array, spec: TensorSpec, *, is_literal: bool, is_real_edge: bool) -> Array:

@@ -24,7 +24,9 @@ def _accepts(plan: Plan, place: int, shape: Sequence[int]) -> bool:
     tensors = plan.graph.tensors
     tensor = tensors[plan.graph.inputs[place]]
     # A file that marks its scalars leaves the mark off an input of unknown rank.
-    any_rank = not tensor.shape and not tensor.has_rank and any(t.has_rank for t in tensors)
+    # An old one leaves out the shapes of inner tensors.
+    may_lack_rank = plan.settings.inputs or any(t.has_rank for t in tensors)
+    any_rank = not tensor.shape and not tensor.has_rank and bool(may_lack_rank)
     return not plan.settings.strict_shapes or any_rank or fits(shape, tensor.declared_shape)
 
 

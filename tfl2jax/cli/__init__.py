@@ -55,10 +55,12 @@ def _parser() -> argparse.ArgumentParser:
             )
             add("--mean", type=float, help="images become (pixels - mean) / std")
             add("--std", type=float, help="by default, each is as the model's metadata says")
+        add("--member", help="one model of a bundle, as inspect lists them")
         add("--backends", help="a preference list, such as GpuAcc,CpuAcc")
         add("--options", help="key=value,...")
         if function is not commands.inspect:
             add("--signature", help="the entry point")
+            add("--inputs", nargs="+", dest="first", metavar="TENSOR", help="tensors to start from")
             add("--outputs", nargs="+", metavar="TENSOR", help="tensors to return, by key or index")
             add("--arithmetic", default="reference", help="reference, xnnpack, micro, float, ...")
             add("--float-io", action="store_true", help="take and return real values")

@@ -28,11 +28,13 @@ _FEWEST_TIMED_SAMPLES = 8
 
 
 def _load(options: Namespace) -> Model:
-    outputs = options.outputs and [int(x) if x.isdecimal() else x for x in options.outputs]
-    named = "signature", "arithmetic", "float_io", "backends", "options"
-    return tfl2jax.load(
-        options.model, outputs=outputs, **{name: vars(options)[name] for name in named}
+    inputs, outputs = (
+        names and [int(x) if x.isdecimal() else x for x in names]
+        for names in (options.first, options.outputs)
     )
+    named = "member", "signature", "arithmetic", "float_io", "backends", "options"
+    others = {name: vars(options)[name] for name in named}
+    return tfl2jax.load(options.model, inputs=inputs, outputs=outputs, **others)
 
 
 def _inputs(model: Model, options: Namespace) -> Inputs:
@@ -69,7 +71,7 @@ def _refuse_overwriting(output: Path, *sources: Path) -> None:
 
 def inspect(options: Namespace) -> None:
     """Describe a file, also one with unsupported ops."""
-    described = tfl2jax.inspect(options.model)
+    described = tfl2jax.inspect(options.model, member=options.member)
     print(json.dumps(described.as_dict(), indent=2) if options.json else described)
 
 

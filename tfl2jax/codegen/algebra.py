@@ -15,6 +15,7 @@ import numpy as np
 from tfl2jax.codegen.expressions import (
     ANYTHING,
     BOOL,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     INT32,
@@ -263,11 +264,20 @@ def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
 
 
 def wrapped(x: Expr, dtype: np.dtype[Any]) -> Expr:
-    """Keeps the bits that a narrow integer type has."""
+    """Keeps the bits that a narrow type has."""
+    if dtype == FLOAT16:
+        return _rounded_to_half(x)
     low, high = bounds_of(dtype)
     if dtype == x.dtype or x.lies_in((low, high)):
         return x
     return add(apply("and", sub(x, low), high - low), low)
+
+
+def _rounded_to_half(x: Expr) -> Expr:
+    if x.is_constant:
+        return folded(lambda values: np.asarray(values, FLOAT16), FLOAT32, x)
+    is_half = x.op == "half" or (x.access and x.access.buffer.dtype == FLOAT16)
+    return x if is_half else Expr("half", FLOAT32, ANYTHING, (x,))
 
 
 def cast(x: Expr, dtype: np.dtype[Any]) -> Expr:

@@ -18,7 +18,7 @@ from tfl2jax.codegen.views import Shape
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_jaxpr"}
 """The parameter that holds each one's body."""
-_IDENTITIES = frozenset(["copy", "pvary", "stop_gradient"])
+_IDENTITIES = frozenset(["copy", "optimization_barrier", "pvary", "stop_gradient"])
 _KEEP_CONSTANTS = frozenset(["broadcast_in_dim", "convert_element_type", "reshape"])
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tfl2jax.codegen.views import Access, Shape, View, constant_access, values_at
 from tfl2jax.limits import ceil_div
 
-BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "f4", "f8"))
+BOOL, INT32, INT64, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, "? i4 i8 f2 f4 f8".split())
 Bounds = tuple[Any, Any]
 """The lowest and the highest value. A float with an infinite bound may also be NaN."""
 

@@ -42,6 +42,8 @@ def emit(code: Function, target: Target, x: Expr, operands: Sequence[Value]) -> 
             return code.select(*operands)
         case "convert":
             return _convert(code, x, *operands)
+        case "half":
+            return code.cast("fpext", code.cast("fptrunc", operands[0], "half"), "float")
         case "bitcast":
             return code.cast("bitcast", operands[0], scalar_type(x.dtype))
         case "min" | "max":

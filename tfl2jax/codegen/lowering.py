@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tfl2jax.codegen import algebra, elementwise, expressions, schedule, shortcuts, sums, views
 from tfl2jax.codegen.equations import Equation, Value
-from tfl2jax.codegen.expressions import BYTE, INT32, INT64, Expr, Product
+from tfl2jax.codegen.expressions import BOOL, BYTE, FLOAT16, INT32, INT64, Expr, Product
 from tfl2jax.codegen.schedule import Reduction, Schedule, Tensor
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.views import Access, Shape, View, reshaping
@@ -20,7 +20,7 @@ from tfl2jax.kernels import Window
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
-_TYPES = frozenset(map(np.dtype, "? i1 u1 i2 u2 i4 i8 f4 f8".split()))
+_TYPES = frozenset(map(np.dtype, "? i1 u1 i2 u2 i4 i8 f2 f4 f8".split()))
 SUB_BYTE = frozenset([DTYPES["int2"], DTYPES["int4"]])
 _UNROLLED_TERMS, _UNROLLED_PRODUCTS = 16, 64
 _SHORTEST_ROW = 4
@@ -45,16 +45,10 @@ def _lowers(
 
 
 def is_covered(equation: Equation) -> bool:
-    values = *equation.operands[_only_reads_first(equation) :], *equation.results
+    is_of_fields = equation.primitive == "tfl2jax_words"  # Those are read, but never computed.
+    values = *equation.operands[is_of_fields:], *equation.results
     has_kernel = equation.primitive in _RULES and _CONDITIONS[equation.primitive](equation)
     return has_kernel and all(map(can_hold, values))
-
-
-def _only_reads_first(equation: Equation) -> bool:
-    """Whether its first operand is of a type that can be read from an input, but not computed."""
-    types = [x.dtype for x in (*equation.operands, *equation.results)]
-    is_widening = equation.primitive == "convert_element_type" and types == [np.float16, np.float32]
-    return is_widening or equation.primitive == "tfl2jax_words"
 
 
 def can_hold(x: Value) -> bool:
@@ -276,7 +270,7 @@ def _update(to: Lowering, equation: Equation, x: Tensor, update: Tensor, *starts
     return _assembled(whole, [x, update])
 
 
-@_lowers(*_COMBINATIONS, when=lambda e: e.operands[0].dtype.kind != "b")
+@_lowers(*_COMBINATIONS, when=lambda e: e.operands[0].dtype not in (BOOL, FLOAT16))
 def _reduce(to: Lowering, equation: Equation, x: Tensor) -> Tensor:
     op, axes = _COMBINATIONS[equation.primitive], sorted(equation.params["axes"])
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
@@ -304,7 +298,12 @@ def _taken_axis(equation: Equation) -> int | None:
 
 
 def _is_table(x: Value) -> bool:
-    return x.data is not None and x.ndim == 1 and x.dtype.itemsize <= 4 and x.dtype.kind != "b"
+    return (
+        x.data is not None
+        and x.ndim == 1
+        and x.dtype.itemsize <= 4
+        and x.dtype not in (BOOL, FLOAT16)
+    )
 
 
 def _is_plain_gather(equation: Equation) -> bool:
@@ -319,7 +318,7 @@ def _is_plain_gather(equation: Equation) -> bool:
 def _gather(to: Lowering, equation: Equation, x: Tensor, indices: Tensor) -> Tensor:
     shape, axis = equation.results[0].shape, _taken_axis(equation) or 0
     indices = to.reshape(indices, indices.shape[:-1])
-    if (table := equation.operands[0].data) is not None and table.ndim == 1:
+    if (table := equation.operands[0].data) is not None and _is_table(equation.operands[0]):
         index = algebra.clamp(indices.expr, 0, len(table) - 1)
         return Tensor(shape, x.dtype, shortcuts.look_up(to.target, table, index, shape))
     aligned = (*indices.shape, *[1] * (len(x.shape) - 1 - axis))

@@ -96,7 +96,8 @@ class Tile:
             values = self.saturated(x)
             values = list(map(self._flipped, values)) if dtype == INT8 else values
         else:
-            values = [self.code.cast("trunc", v, scalar_type(dtype)) for v in self.lanes(x)]
+            narrowing = "fptrunc" if dtype.kind == "f" else "trunc"
+            values = [self.code.cast(narrowing, v, scalar_type(dtype)) for v in self.lanes(x)]
         self.put(values, destination)
 
     def put(self, values: Sequence[Value], destination: Access) -> None:

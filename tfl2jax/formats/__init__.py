@@ -2,8 +2,8 @@
 
 from tfl2jax.formats.identity import digest
 from tfl2jax.formats.model_file import ModelFile
-from tfl2jax.formats.reader import read, read_file
+from tfl2jax.formats.reader import bundle_in, read, read_file
 from tfl2jax.formats.rewriter import rewrite
 from tfl2jax.formats.writer import write
 
-__all__ = ["ModelFile", "digest", "read", "read_file", "rewrite", "write"]
+__all__ = ["ModelFile", "bundle_in", "digest", "read", "read_file", "rewrite", "write"]

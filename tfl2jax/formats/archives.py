@@ -8,44 +8,22 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from tfl2jax import limits
-from tfl2jax.errors import FormatError, LimitError, listing
-from tfl2jax.formats import lookalikes
-from tfl2jax.formats.dialects import dialect_of
+from tfl2jax.errors import FormatError, LimitError
+from tfl2jax.formats.flatbuffer import Bytes, span
 
 _LOG = logging.getLogger(__name__)
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError, RuntimeError, ValueError
+_END_RECORD, _LONGEST_END = b"PK\x05\x06", 22 + 2**16
 _MEMBER_ALIGNMENT = 16
 _LOCAL_HEADER_BYTES = 30
 _PADDING_FIELD = 0xD935
 """The id of the extra field with which Android's tools align a member."""
 
 
-class Bundle(NamedTuple):
-    data: bytes
-    member: str
-    """The name of the model in it."""
-
-    def model(self) -> bytes:
-        with _opened(self.data) as archive:
-            return archive.read(self.member)
-
-    def with_model(self, model: bytes) -> bytes:
-        return repacked(self.data, self.data[: self.data.index(b"PK")], {self.member: model})
-
-    def surroundings(self) -> Iterator[bytes]:
-        """What it holds beside the model."""
-        with _opened(self.data) as archive:
-            yield archive.comment
-            for entry in archive.infolist():
-                yield entry.filename.encode()
-                yield b"" if entry.filename == self.member else archive.read(entry)
-
-
 @contextlib.contextmanager
-def _opened(data: bytes | bytearray) -> Iterator[zipfile.ZipFile]:
+def _opened(data: Bytes) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
@@ -61,32 +39,44 @@ def _opened(data: bytes | bytearray) -> Iterator[zipfile.ZipFile]:
         ) from None
 
 
-def only_model(bundle: bytes) -> Bundle:
-    """The model inside a bundle, such as one of MediaPipe's `.task` files."""
-    with _opened(bundle) as archive:
-        names = archive.namelist()
-        models = [name for name in names if dialect_of(archive.open(name).read(8))]
-        # A bundle within the bundle holds further models.
-        choices = models + [name for name in names if name.endswith(".task")]
-        if len(choices) == len(models) == 1:
-            return Bundle(bundle, models[0])
-    if not choices:
-        raise FormatError(f"it is not a TFLite or Circle model. {lookalikes.describe_zip(names)}")
-    raise FormatError(
-        f"it is a bundle of {listing(names, 32)}. Choose a model with "
-        f"tfl2jax.load(zipfile.ZipFile(path).read({choices[0]!r}))."
-    )
+def members(data: Bytes) -> dict[str, Bytes]:
+    """One that is not compressed is a view of the archive."""
+
+    def content(entry: zipfile.ZipInfo) -> Bytes:
+        if entry.compress_type != zipfile.ZIP_STORED:
+            return archive.read(entry)
+        archive.open(entry).close()  # This checks its header.
+        lengths = struct.unpack_from("<HH", data, entry.header_offset + _LOCAL_HEADER_BYTES - 4)
+        start = entry.header_offset + _LOCAL_HEADER_BYTES + sum(lengths)
+        if zlib.crc32(view := span(data, start, entry.file_size)) != entry.CRC:
+            raise zipfile.BadZipFile(f"Bad CRC-32 for file {entry.filename!r}")
+        return view
+
+    with _opened(data) as archive:
+        return {entry.filename: content(entry) for entry in archive.infolist()}
 
 
-def appended_files(data: bytes) -> dict[str, bytes]:
+def with_member(data: Bytes, name: str, content: bytes) -> bytes:
+    """MediaPipe's zeros in front of the archive stay."""
+    return repacked(data, bytes(data[:8]).partition(b"PK")[0], {name: content})
+
+
+def comment(data: Bytes) -> bytes:
+    with _opened(data) as archive:
+        return archive.comment
+
+
+def appended_files(data: Bytes) -> dict[str, bytes]:
     """A model runs without them, so damage is only logged."""
+    if _END_RECORD not in (tail := bytes(data[-_LONGEST_END:])):
+        return {}  # Opening a view would copy it.
     try:
         with _opened(data) as archive:
             return {name: archive.read(name) for name in archive.namelist()}
     except LimitError:
         raise
     except FormatError as error:
-        if b"PK\x05\x06" in data[-22:]:
+        if _END_RECORD in tail[-22:]:
             _LOG.warning("Leaving out the model's appended files, because %s", error)
         return {}
 
@@ -109,7 +99,7 @@ def appended_start(data: bytes | bytearray) -> int:
     return len(data)
 
 
-def repacked(data: bytes, front: bytes, contents: Mapping[str, bytes]) -> bytes:
+def repacked(data: Bytes, front: bytes, contents: Mapping[str, bytes]) -> bytes:
     """The archive in `data` behind other bytes, and with other contents for some members."""
     stream = io.BytesIO()
     stream.write(front)

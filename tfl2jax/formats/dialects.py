@@ -57,5 +57,5 @@ CIRCLE = Dialect(
 DIALECTS = {dialect.name: dialect for dialect in (TFLITE, CIRCLE)}
 
 
-def dialect_of(head: bytes) -> Dialect | None:
+def dialect_of(head: bytes | bytearray | memoryview) -> Dialect | None:
     return next((d for d in DIALECTS.values() if d.schema.identifier == head[4:8]), None)

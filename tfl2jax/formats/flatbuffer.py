@@ -16,6 +16,7 @@ from tfl2jax.errors import FormatError
 from tfl2jax.formats.schema import SCALARS, Field, Schema
 
 Table = dict[str, Any]
+Bytes = bytes | bytearray | memoryview
 
 UNKNOWN_SLOTS = "unknown_fields"
 """The key under which a decoded table lists the stored slots that its schema does not have."""
@@ -28,7 +29,7 @@ _STRUCTS = {
 }
 
 
-def decode(data: bytes, schema: Schema, listed: Container[str] | None = None) -> Table:
+def decode(data: Bytes, schema: Schema, listed: Container[str] | None = None) -> Table:
     """Given the kinds of table whose lists are wanted, other lists stay vectors of offsets."""
     decoder = Decoder(data, schema, schema.tables if listed is None else listed)
     return decoder.table(schema.root, decoder.follow(0))
@@ -44,14 +45,14 @@ class Kept(NamedTuple):
     position: int
 
 
-def position_in(data: bytes | bytearray, view: np.ndarray[Any, Any]) -> int:
+def position_in(data: Bytes, view: np.ndarray[Any, Any]) -> int:
     """Where a decoded vector's items begin."""
     return int(view.ctypes.data - np.frombuffer(data, np.uint8).ctypes.data)
 
 
-def span(data: bytes | bytearray, start: int, size: int) -> memoryview:
+def span(data: Bytes, start: int, size: int) -> memoryview:
     """Part of a file. Every read goes through here, so that none can leave the file."""
-    if start < 0 or start + size > len(data):
+    if min(start, size) < 0 or start + size > len(data):
         raise FormatError(
             f"it is truncated or corrupt: it points at bytes {start} to {start + size}, "
             f"but has {len(data)}. Download or export it again."
@@ -62,7 +63,7 @@ def span(data: bytes | bytearray, start: int, size: int) -> memoryview:
 class Decoder:
     """The `flatbuffers` package checks no offsets when it reads, so this reads for itself."""
 
-    def __init__(self, data: bytes | bytearray, schema: Schema, listed: Container[str]):
+    def __init__(self, data: Bytes, schema: Schema, listed: Container[str]):
         self.data = data
         self.listed = listed
         self.schema = schema

@@ -47,7 +47,7 @@ def digest(file: ModelFile, leaving_out: Collection[TensorId]) -> bytes:
         root["version"],
         [(entry["name"], _buffer(file, root, entry["buffer"])) for entry in root["metadata"] or ()],
         [_buffer(file, root, index) for index in _listed(root["metadata_buffer"])],
-        list(file.bundle.surroundings()) if file.bundle else None,
+        list(file.bundle.surroundings(file.member)) if file.bundle else None,
         file.data if is_opaque else None,
     ]
     return hashlib.sha256(json.dumps(contents, default=_plain).encode()).digest()
@@ -93,6 +93,8 @@ def _plain(value: Any) -> Any:
         return _fields(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.shape, value.tolist()
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.name, value.shape, value.tobytes()
     return hashlib.sha256(value).hexdigest()

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tfl2jax.formats import archives
+from tfl2jax.formats.bundles import Bundle
+from tfl2jax.formats.flatbuffer import Bytes
 from tfl2jax.ir import Module, TensorId
 
 
@@ -20,14 +21,18 @@ class Extent(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class ModelFile:
     module: Module
-    data: bytes
+    data: Bytes
     """The flatbuffer, and whatever follows it."""
     extents: Mapping[TensorId, Extent]
-    external: Mapping[int, bytes]
+    external: Mapping[int, Bytes]
     """The contents of the external buffers, by id."""
-    bundle: archives.Bundle | None = None
+    compressed: frozenset[TensorId]
+    """The constants that were expanded, so that their extents hold something else."""
+    bundle: Bundle | None = None
+    member: str = ""
+    """Its name in the bundle."""
 
     @property
     def whole(self) -> bytes:
         """The bytes that were read."""
-        return self.bundle.data if self.bundle else self.data
+        return self.bundle.data if self.bundle else bytes(self.data)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfl2jax.errors import UnsupportedError
-from tfl2jax.formats.flatbuffer import Decoder, Encoder, Kept, Table, position_in
+from tfl2jax.formats.flatbuffer import Bytes, Decoder, Encoder, Kept, Table, position_in
 from tfl2jax.formats.schema import Field, Schema
 
 _HEAD_ALIGNMENT = 64
@@ -29,7 +29,7 @@ class Located(dict[str, Any]):
 class Patch(Decoder):
     """A copy of a flatbuffer, whose decoded vectors are writable views of `body`."""
 
-    def __init__(self, data: bytes, schema: Schema):
+    def __init__(self, data: Bytes, schema: Schema):
         self.body = bytearray(data)
         super().__init__(self.body, schema, schema.tables)
         self.references: Counter[int] = Counter()
@@ -47,7 +47,7 @@ class Patch(Decoder):
 
     def set(self, table: Table, name: str, value: Any) -> None:
         old: Any = table.get(name)
-        if old is value or (not isinstance(value, dict) and np.array_equal(old, value)):
+        if old is value or (not isinstance(value, dict | list) and np.array_equal(old, value)):
             return
         if isinstance(table, Located) and not self._overwrite(table, name, value):
             table.replaced.add(name)
@@ -95,7 +95,7 @@ class Patch(Decoder):
                     new[name] = child
             elif isinstance(value, list):
                 children = list(map(self._renewed, value))
-                if not all(isinstance(child, Kept) for child in children):
+                if name in new or not all(isinstance(child, Kept) for child in children):
                     new[name] = children
         return self._carried_over(table) | new if new else Kept(table.position)
 

@@ -11,27 +11,53 @@ from numpy.typing import NDArray
 
 from tfl2jax import ir, limits
 from tfl2jax.errors import FormatError, UnsupportedError
-from tfl2jax.formats import archives, buffers, circle, custom, flatbuffer, lookalikes, metadata
+from tfl2jax.formats import (
+    archives,
+    buffers,
+    circle,
+    compression,
+    custom,
+    flatbuffer,
+    lookalikes,
+    metadata,
+)
+from tfl2jax.formats.bundles import Bundle
 from tfl2jax.formats.dialects import CIRCLE, Dialect, dialect_of
-from tfl2jax.formats.flatbuffer import Table
+from tfl2jax.formats.flatbuffer import Bytes, Table
 from tfl2jax.formats.model_file import Extent, ModelFile
 
 T = TypeVar("T")
+
+External = Path | Bytes | Mapping[int, Bytes] | None
+"""Where further weights lie: in a folder, in a bundle's section, or in buffers by id."""
 
 
 def read(data: bytes) -> ir.Module:
     return read_file(data).module
 
 
-def read_file(data: bytes, external: Path | Mapping[int, bytes] | None = None) -> ModelFile:
-    """Reads a model, whose weights become views of `data`.
+def bundle_in(data: bytes) -> Bundle | None:
+    """`None` for a bare model. What is neither is refused."""
+    lookalikes.refuse(data)
+    return None if dialect_of(data) else Bundle(data)
 
-    `external` is the folder in which further weights lie, or their buffers by id.
-    """
-    if (dialect := dialect_of(data)) is None:
-        lookalikes.refuse(data)
-        bundle = archives.only_model(data)
-        return replace(read_file(bundle.model()), bundle=bundle)
+
+def read_file(data: bytes, external: External = None, member: str | None = None) -> ModelFile:
+    """Reads a model, or one of a bundle. Its weights become views of `data`."""
+    if not (bundle := bundle_in(data)):
+        if member is not None:
+            raise FormatError(f"it is one model, and no bundle. Leave out member={member!r}.")
+        return _read_model(data, external)
+    name = bundle.find(member)
+    file = _read_model(bundle.members[name], bundle.weights_of(name))
+    files = {**bundle.associated_files(), **file.module.associated_files}
+    module = replace(file.module, associated_files=files)
+    return replace(file, module=module, bundle=bundle, member=name)
+
+
+def _read_model(data: Bytes, external: External) -> ModelFile:
+    dialect = dialect_of(data)
+    assert dialect
     _check_counts(data, dialect)
     reader = _Reader(data, external, dialect)
     module, extents = reader.module(), reader.extents
@@ -41,10 +67,10 @@ def read_file(data: bytes, external: Path | Mapping[int, bytes] | None = None) -
             if (blocks := tensor.block_quantization) and blocks.is_ggml:
                 extents[ir.TensorId(at.graph, blocks.scales)] = extents[at]
     module = replace(module, annotations=metadata.read_annotations(module))
-    return ModelFile(module, data, extents, reader.external)
+    return ModelFile(module, data, extents, reader.external, frozenset(reader.compressed))
 
 
-def _check_counts(data: bytes, dialect: Dialect) -> None:
+def _check_counts(data: Bytes, dialect: Dialect) -> None:
     """From the lengths of the lists alone, since reading a million entries takes a while."""
     root = flatbuffer.decode(data, dialect.schema, listed=())
     limits.check(len(_numbers(root["subgraphs"])), limits.SUBGRAPHS, "it has {} subgraphs")
@@ -65,15 +91,23 @@ def _numbers(vector: NDArray[Any] | None) -> tuple[Any, ...]:
 
 
 class _Reader:
-    def __init__(self, data: bytes, external: Path | Mapping[int, bytes] | None, dialect: Dialect):
+    def __init__(self, data: Bytes, external: External, dialect: Dialect):
         self.dialect = dialect
         self.data = data
         self.folder = external if isinstance(external, Path) else None
-        self.external = dict(external) if isinstance(external, Mapping) else {}
+        self.section = external if isinstance(external, Bytes) else None
+        self.external: dict[int, Bytes] = dict(external) if isinstance(external, Mapping) else {}
         self.extents: dict[ir.TensorId, Extent] = {}
         self.decoded: dict[Any, NDArray[Any]] = {}
         """Signatures share their weights, also those that have to be unpacked."""
         self.root = flatbuffer.decode(data, dialect.schema)
+        self.metadata = {
+            entry["name"] or "": self.buffer(entry["buffer"]).tobytes()
+            for entry in self.root["metadata"] or ()
+        }
+        entry = self.metadata.pop(compression.ENTRY, None)
+        self.lookups = compression.described(entry) if entry else {}
+        self.expander, self.compressed = compression.Expander(), set[ir.TensorId]()
 
     def module(self) -> ir.Module:
         root = self.root
@@ -85,10 +119,7 @@ class _Reader:
             signatures=tuple(_signature(table, graphs) for table in root["signature_defs"] or ()),
             dialect=self.dialect.name,
             description=root["description"] or "",
-            metadata={
-                entry["name"] or "": self.buffer(entry["buffer"]).tobytes()
-                for entry in root["metadata"] or ()
-            },
+            metadata=self.metadata,
             associated_files=archives.appended_files(self.data),
         )
 
@@ -113,7 +144,15 @@ class _Reader:
             used += [blocks.scales, blocks.zero_points or 0]
         for tensor in used:
             _entry(graph.tensors, tensor, "tensor")
-        return graph
+        return self.with_decoded_constants(graph)
+
+    def with_decoded_constants(self, graph: ir.Graph) -> ir.Graph:
+        decoded = self.expander.decoded(graph)
+        for node in set(graph.nodes).difference(decoded.nodes):
+            for source, result in zip(list(node.operands)[::2], node.outputs, strict=True):
+                self.compressed.add(at := ir.TensorId(graph.index, result))
+                self.extents[at] = self.extents[ir.TensorId(graph.index, source)]
+        return decoded
 
     def node(self, table: Table, index: int) -> ir.Node:
         code = _entry(self.root["operator_codes"], table["opcode_index"], "operator code")
@@ -155,8 +194,8 @@ class _Reader:
         )
         if table["quantization"]:
             tensor = _with_quantization(tensor, table["quantization"])
-        if (compression := table.get("compression_type", "NONE")) != "NONE":
-            return replace(tensor, unknown_feature=f"{compression} compression")
+        if (method := table.get("compression_type", "NONE")) != "NONE":
+            return replace(tensor, unknown_feature=f"{method} compression")
         if identifier := table.get("external_buffer", 0):
             if identifier not in self.external:
                 self.external[identifier] = self.external_buffer(identifier)
@@ -167,6 +206,10 @@ class _Reader:
             return tensor
         start = 0 if identifier else flatbuffer.position_in(self.data, raw)
         self.extents[at] = Extent(start, raw.size, identifier)
+        if lookup := self.lookups.get(at):
+            self.compressed.add(at)
+            values = self.buffer(lookup["values"])
+            return self.expander.looked_up(tensor, raw, values, lookup["index_bits"])
         key = self.extents[at], tensor.type, tensor.shape, bool(tensor.sparsity)
         if key not in self.decoded:
             self.decoded[key] = buffers.from_bytes(raw, tensor)
@@ -186,13 +229,15 @@ class _Reader:
             return np.frombuffer(flatbuffer.span(self.data, offset, size), np.uint8)
         return np.empty(0, np.uint8) if inline is None else inline
 
-    def external_buffer(self, identifier: int) -> bytes:
+    def external_buffer(self, identifier: int) -> Bytes:
         entries = (e for e in self.root["external_buffers"] or () if e["id"] == identifier)
         if (entry := next(entries, None)) is None:
             raise FormatError(f"it is corrupt: it does not list external buffer {identifier}.")
         name = _entry(self.root["external_buffer_groups"], entry["group"], "buffer group")["name"]
-        if entry["packing"]:
+        if entry["packing"] not in (None, "", "unpacked"):
             raise UnsupportedError(f"its weights in {name!r} use the packing {entry['packing']!r}.")
+        if self.section is not None:
+            return flatbuffer.span(self.section, entry["offset"], entry["length"])
         if self.folder is None:
             raise FormatError(f"its weights lie in {name!r}, so load it by path, not from bytes.")
         path = Path(os.path.realpath(self.folder / (name or "").replace("\0", "")))

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax import ir
-from tfl2jax.formats import archives, buffers, circle, writer
+from tfl2jax.formats import archives, buffers, circle, compression, writer
 from tfl2jax.formats.dialects import DIALECTS
 from tfl2jax.formats.flatbuffer import Table, position_in
 from tfl2jax.formats.model_file import Extent, ModelFile
@@ -34,10 +34,21 @@ def rewrite(file: ModelFile, module: ir.Module) -> bytes:
             is_same = np.array_equal(raw, buffers.to_bytes(old.data, old))
             if not is_same or file.extents[at].external:
                 contents[at] = raw
+    if not file.compressed.isdisjoint(contents):
+        contents |= _expanded(patch, after, file.compressed)
     data = _assembled(patch, _place(patch, file.extents, contents))
     if data == file.data:
         return file.whole
-    return file.bundle.with_model(data) if file.bundle else data
+    return file.bundle.with_model(file.member, data) if file.bundle else data
+
+
+def _expanded(patch: Patch, module: ir.Module, tensors: Set[ir.TensorId]) -> dict[ir.TensorId, Raw]:
+    """Edited values need not fit their tables, so the file loses all its compression."""
+    entries = patch.root["metadata"] or ()
+    patch.set(patch.root, "metadata", [x for x in entries if x["name"] != compression.ENTRY])
+    for graph, table in zip(module.graphs, patch.root["subgraphs"], strict=True):
+        patch.set(table, "operators", [table["operators"][node.index] for node in graph.nodes])
+    return {at: buffers.to_bytes(np.asarray(module[at].data), module[at]) for at in tensors}
 
 
 def _as_stored(module: ir.Module, root: Table) -> ir.Module:

@@ -18,6 +18,7 @@ def read_settings(data: bytes) -> tuple[dict[str, Any], str]:
         return root[table] and root[table][name]
 
     found: dict[str, Any] = {}
+    fallback = ["CpuAcc"] if field("fallback", "on_compilation_error") else []
     threads, cache = field("cpu", "num_threads"), field("caching", "cache_dir")
     if root["armnn"]:  # It wins whatever the delegate is, as it does in Arm NN.
         found = {
@@ -25,9 +26,7 @@ def read_settings(data: bytes) -> tuple[dict[str, Any], str]:
             "enable-fast-math": root["armnn"]["fastmath"],
         }
     elif root["delegate"] == "GPU":
-        found["backends"] = ["GpuAcc", "CpuAcc"][
-            : 1 + bool(field("fallback", "on_compilation_error"))
-        ]
+        found["backends"] = ["GpuAcc", *fallback]
         priority, cache = field("gpu", "first_priority"), field("gpu", "cache_directory") or cache
         is_lossy = (
             field("gpu", "is_precision_loss_allowed")
@@ -40,7 +39,7 @@ def read_settings(data: bytes) -> tuple[dict[str, Any], str]:
         is_lossy = (field("xnnpack", "flags") or 0) & _FORCE_FLOAT16
         found = {"backends": "CpuAcc", "reduce-fp32-to-fp16": bool(is_lossy) or None}
     else:
-        found["backends"] = str(root["delegate"])
+        found["backends"] = [str(root["delegate"]), *fallback]
     if threads and threads > 0:
         found["number-of-threads"] = threads
     if cache:

@@ -27,16 +27,24 @@ def shown_type(tensor: Tensor) -> type[np.generic]:
     return _STAND_INS.get(tensor.type, tensor.dtype.type)
 
 
+def held_type(tensor: Tensor) -> type[np.generic]:
+    return np.object_ if tensor.type == "string" else shown_type(tensor)
+
+
+def blank(tensor: Tensor, shape: Sequence[int]) -> NDArray[Any]:
+    return np.full(shape, b"" if tensor.type == "string" else 0, held_type(tensor))
+
+
 def shown_array(tensor: Tensor, value: Any) -> NDArray[Any]:
     """A writable copy, in the type that the tensor's details name."""
-    array, shown = np.array(value, tensor.dtype, order="C"), shown_type(tensor)
+    array, shown = np.array(value, tensor.dtype, order="C"), held_type(tensor)
     return array.view(shown) if "float" in tensor.type else array.astype(shown, copy=False)
 
 
 def own_array(tensor: Tensor, shown: NDArray[Any]) -> NDArray[Any]:
     """The inverse of `shown_array`, as a copy that nobody writes to."""
     if "float" in tensor.type or shown.dtype == tensor.dtype:
-        return np.asarray(snapshot(shown.view(tensor.dtype)))
+        return np.asarray(snapshot(shown if tensor.type == "string" else shown.view(tensor.dtype)))
     array = shown.astype(tensor.dtype)
     if array.dtype != shown.dtype and (array.astype(shown.dtype) != shown).any():
         raise UsageError(f"The tensor {tensor.name!r} holds values that do not fit {tensor.type}.")

@@ -1,7 +1,6 @@
 """What the subgraphs of an interpreter share: the file's contents, and its state."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from tfl2jax.errors import FormatError, UnsupportedError
 from tfl2jax.interpreter.errors import UsageError
 from tfl2jax.ir import TensorId
 from tfl2jax.model import files
-from tfl2jax.ops.variables import State
+from tfl2jax.ops.variables import State, variable_key
 
 
 class File:
@@ -28,7 +27,7 @@ class File:
             raise
         except UnsupportedError as refusal:
             self._loaded = refusal
-            _, self.module = files.read_source(source)
+            self.module = files.read_source(source).model().module
 
     @property
     def _model(self) -> Model:
@@ -54,7 +53,9 @@ class File:
         with jax.enable_x64(True):
             return self._model.init_state()
 
-    def reset(self, keys: Iterable[str]) -> None:
+    def reset_variables(self, index: int) -> None:
         if isinstance(self._loaded, Model):
-            blank = plan_of(self._loaded).blank_state
+            plan = plan_of(self._loaded)
+            graph, blank = plan.module.graphs[index], plan.blank_state
+            keys = (variable_key(graph, i) for i, x in enumerate(graph.tensors) if x.is_variable)
             self.state = self.state | {key: blank[key] for key in keys}

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from tfl2jax import limits
 from tfl2jax.api.model import Model
-from tfl2jax.errors import Error
+from tfl2jax.calling.arguments import as_strings
+from tfl2jax.errors import Error, InputError
 from tfl2jax.evaluate import NodeError
 from tfl2jax.interpreter import details, invoking
 from tfl2jax.interpreter.errors import UsageError, raising
@@ -101,11 +102,7 @@ class Subgraph:
     def reset_variables(self) -> None:
         """Like LiteRT, this leaves resource variables alone."""
         self._variables = {}
-        self.file.reset(
-            variable_key(self.graph, index)
-            for index, tensor in enumerate(self.graph.tensors)
-            if tensor.is_variable
-        )
+        self.file.reset_variables(self.graph.index)
 
     def invoke(self) -> None:
         samples = self.allocate()
@@ -139,10 +136,11 @@ class Subgraph:
         if tensor.is_constant and operator.index(index) not in self._input_shapes:
             raise UsageError(f"The tensor {tensor.name!r} is a constant. See Model.replace.")
         try:
-            given = np.asarray(value)
-        except ValueError as error:
+            is_text = tensor.type == "string"
+            given = np.asarray(as_strings(value, repr(tensor.name)) if is_text else value)
+        except (ValueError, InputError) as error:
             raise UsageError(f"The value for {tensor.name!r} is not an array: {error}") from None
-        if given.dtype == tensor.dtype != details.shown_type(tensor):
+        if given.dtype == tensor.dtype != details.held_type(tensor):
             given = details.shown_array(tensor, given)
         buffer = self.read(index)
         if (given.dtype.newbyteorder("="), given.shape) != (buffer.dtype, buffer.shape):
@@ -155,7 +153,7 @@ class Subgraph:
     def read(self, index: int) -> NDArray[Any]:
         """The tensor's own buffer. Only a constant's is read-only."""
         tensor, index = self.tensor(index), operator.index(index)
-        if tensor.type not in DTYPES:
+        if tensor.type not in DTYPES and tensor.type != "string":
             raise UsageError(f"The tensor {tensor.name!r} holds a {tensor.type}, not numbers.")
         if index in self._input_shapes:
             if index not in self._inputs:
@@ -172,7 +170,7 @@ class Subgraph:
         tensor, shape = self.graph.tensors[index], self._input_shapes[index]
         if tensor.is_constant and shape == tensor.shape:
             return self._constant(index)
-        return np.zeros(shape, details.shown_type(tensor))
+        return details.blank(tensor, shape)
 
     def _constant(self, index: int) -> NDArray[Any]:
         value = self.file.constant(TensorId(self.graph.index, index))
@@ -194,8 +192,7 @@ class Subgraph:
             found, _ = self._run(self._select(tuple(wanted)), self._last_call)
             self._results = found | self._results
         else:
-            shown_type = details.shown_type(self.graph.tensors[index])
-            self._results[index] = np.zeros(self.shape(index), shown_type)
+            self._results[index] = details.blank(self.graph.tensors[index], self.shape(index))
         return self._results[index]
 
     def shape(self, index: int) -> tuple[int, ...]:

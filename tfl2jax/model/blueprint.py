@@ -16,7 +16,7 @@ from tfl2jax.formats import released
 from tfl2jax.ir import Module, TensorId
 from tfl2jax.model.keys import tensor_keys
 from tfl2jax.model.memo import Memo
-from tfl2jax.passes import circle, params, real, rewrites
+from tfl2jax.passes import circle, halves, hidden, params, real, rewrites, tables
 from tfl2jax.passes.custom import CustomOps, with_functions
 from tfl2jax.profiles import CIRCLE_REFERENCE, PROFILES, Profile
 
@@ -139,15 +139,17 @@ def split(
         raise OptionError(f"There is no arithmetic {arithmetic!r}. {suggestion(chosen, known)}")
     module = module.mapped(rewrites.with_signed_hybrid_weights)
     computed = module.mapped(lambda graph: with_functions(rewrites.rewrite(graph), custom_ops))
+    computed = tables.with_tables(computed).mapped(hidden.with_hidden_state)
     if chosen in _REAL_FORMS:
         try:
             with np.errstate(all="ignore"):
                 computed = computed.mapped(_REAL_FORMS[chosen])
         except (ValueError, ArithmeticError) as error:
             raise FormatError(f"its quantization does not fit its tensors: {error}") from error
-    else:
-        if module.dialect == "circle":
-            computed = computed.mapped(circle.with_float_islands)
+    elif module.dialect == "circle":
+        computed = computed.mapped(circle.with_float_islands)
+    computed = computed.mapped(halves.with_float32_islands)
+    if chosen not in _REAL_FORMS:
         computed = computed.mapped(rewrites.with_packed_dense_weights)
     weights = params.find_params(computed)
     blueprint = Blueprint(

@@ -47,7 +47,7 @@ def as_text(plan: Plan) -> str:
 def as_html(plan: Plan) -> str:
     def row(side: str, spec: TensorSpec) -> list[object]:
         real = "{:.4g} to {:.4g}".format(*spec.real_range) if spec.real_range else ""
-        typed = spec.dtype.name + format_shape(spec.shape)
+        typed = spec.type_name + format_shape(spec.shape)
         return [side, markup.shortened(spec.key), typed, spec.quantization or "", real]
 
     edges: markup.Table = [

@@ -80,7 +80,9 @@ def requantized(
         blueprint.unedited,
         lambda at, tensor: replace(tensor, quantization=new[at]) if at in new else tensor,
     )
-    file = formats.read_file(formats.rewrite(blueprint.file, module))
+    file = formats.read_file(
+        formats.rewrite(blueprint.file, module), None, blueprint.file.member or None
+    )
     edited, in_file = blueprints.split(
         blueprint.name, file.module, blueprint.arithmetic, blueprint.custom_ops, file
     )

@@ -7,24 +7,30 @@ import stat
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from tfl2jax import formats
 from tfl2jax.errors import FormatError, InputError, UnsupportedError
 from tfl2jax.formats import lookalikes
-from tfl2jax.ir import Module
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 Writer = Callable[[IO[bytes]], object]
 
 
-def read_source(source: Source) -> tuple[str, Module]:
-    name, file = open_source(source)
-    return name, file.module
+class Contents(NamedTuple):
+    """Of a file, on which they no longer depend."""
+
+    name: str
+    """What to call it in messages."""
+    data: bytes
+    folder: Path | None
+
+    def model(self, member: str | None = None) -> formats.ModelFile:
+        with naming_file(self.name):
+            return formats.read_file(self.data, self.folder, member)
 
 
-def open_source(source: Source) -> tuple[str, formats.ModelFile]:
-    """What to call the model in messages, and its contents, which no longer depend on the file."""
+def read_source(source: Source) -> Contents:
     if isinstance(source, bytes | bytearray | memoryview):
         name, data, folder = "the model", bytes(source), None
     elif isinstance(source, str | os.PathLike):
@@ -39,8 +45,7 @@ def open_source(source: Source) -> tuple[str, formats.ModelFile]:
             data = file.readall()
     else:
         raise InputError(f"A model is a path or the file's bytes, not {type(source).__name__}.")
-    with naming_file(name):
-        return name, formats.read_file(data, folder)
+    return Contents(name, data, folder)
 
 
 @contextlib.contextmanager

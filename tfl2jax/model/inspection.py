@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tfl2jax import formats
 from tfl2jax.errors import printable
 from tfl2jax.ir import TensorId
 from tfl2jax.model import blueprint, files
@@ -39,6 +40,8 @@ class Description:
     """The ops for which `load` would refuse the file, and why."""
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     associated_files: Mapping[str, bytes] = field(default_factory=dict)
+    members: tuple[str, ...] = ()
+    """The models of a bundle, as `member=` takes them."""
 
     def as_dict(self) -> dict[str, Any]:
         """All but the inner tensors and the files' contents, in the types that JSON has."""
@@ -49,7 +52,7 @@ class Description:
                 "name": spec.name,
                 "index": spec.index,
                 "shape": spec.shape,
-                "dtype": spec.dtype.name,
+                "dtype": spec.type_name,
                 "quantization": spec.quantization and {"scale": scale, "zero_point": zero_point},
             }
 
@@ -67,10 +70,13 @@ class Description:
             "unsupported": dict(self.unsupported),
             "metadata": list(self.metadata),
             "associated_files": list(self.associated_files),
+            "members": list(self.members),
         }
 
     def __repr__(self) -> str:
         sections = {
+            "members": list(map(repr, self.members)),
+            "files": list(map(repr, self.associated_files)),
             "inputs": [f"{spec} {spec.quantization or ''}".rstrip() for spec in self.inputs],
             "outputs": [f"{spec} {spec.quantization or ''}".rstrip() for spec in self.outputs],
             "signatures": list(map(repr, self.signatures)),
@@ -78,12 +84,27 @@ class Description:
             "unsupported": [f"{printable(op)}: {why}" for op, why in self.unsupported.items()],
         }
         parts = ("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
-        return "\n".join([f"{self.name}, with {len(self.tensors)} tensors", *parts])
+        return "\n".join(
+            [self.name + f", with {len(self.tensors)} tensors" * bool(self.tensors), *parts]
+        )
 
 
-def inspect(source: files.Source) -> Description:
-    """Describes a model file, also one that `load` refuses. Nothing is compiled."""
-    name, module = files.read_source(source)
+def inspect(source: files.Source, *, member: str | None = None) -> Description:
+    """Describes a model file, also one that `load` refuses. Nothing is compiled.
+
+    Of a bundle of several models, it only lists the contents unless one is named.
+    """
+    contents = files.read_source(source)
+    with files.naming_file(contents.name):
+        bundle = None if member is not None else formats.bundle_in(contents.data)
+        if bundle and len(bundle.models) > 1:
+            others = bundle.associated_files()
+            return Description(contents.name, "", (), (), {}, {}, {}, {}, {}, others, bundle.models)
+    return _described(contents.name, contents.model(member))
+
+
+def _described(name: str, file: formats.ModelFile) -> Description:
+    module = file.module
     keys = tensor_keys(module)
 
     def spec(graph: int, index: int) -> TensorSpec:
@@ -110,4 +131,5 @@ def inspect(source: files.Source) -> Description:
         unsupported={problem.op: problem.reason for problem in problems},
         metadata=module.metadata,
         associated_files=module.associated_files,
+        members=file.bundle.models if file.bundle else (),
     )

@@ -14,7 +14,7 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.backends import Backend, note_process
 from tfl2jax.codegen import Region
-from tfl2jax.errors import FormatError, InputError, UnsupportedError
+from tfl2jax.errors import FormatError, InputError, UnsupportedError, ValueNeededError
 from tfl2jax.evaluate import Evaluator
 from tfl2jax.ir import Graph, Module, Shape, Signature, TensorId
 from tfl2jax.kernels import PORTABLE, Kernels
@@ -34,6 +34,7 @@ from tfl2jax.passes import (
     edges,
     inference,
     schedule,
+    segments,
     state,
     statics,
     support,
@@ -42,7 +43,7 @@ from tfl2jax.passes import (
 )
 from tfl2jax.passes.carry import Carried
 
-OutputNames = str | int | Iterable[str | int]
+TensorNames = str | int | Iterable[str | int]
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Settings:
     float_io: bool = False
     strict_shapes: bool = True
     carry: tuple[Carried, ...] = ()
+    inputs: tuple[int, ...] | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Otherwise only that state is kept up which the chosen tensors need."""
+        return self.inputs is None and self.outputs is None
 
 
 class Evaluation(NamedTuple):
@@ -80,7 +87,9 @@ class Plan:
             pairing.check(blueprint, settings.carry, strict_shapes=settings.strict_shapes)
             self.initializers = state.initializers(module)
             calls.check_nesting(module, (entry.index, *self.initializers))
-            graph = schedule.schedule(module, entry, keep_all_state=settings.outputs is None)
+            if settings.inputs:
+                entry = schedule.starting_at(module, entry, settings.inputs)
+            graph = schedule.schedule(module, entry, keep_all_state=settings.is_whole)
             self.graph = edges.with_real_edges(graph) if settings.float_io else graph
             holders = state.stateful_nodes(module, graph)
             self.module, used = schedule.with_subgraphs(module, graph, self.initializers)
@@ -92,6 +101,9 @@ class Plan:
             self.is_streaming = not all(state.takes_whole_sequences(graph, n) for n in holders)
             if not (graph.outputs or self.is_streaming):
                 raise FormatError("it has no outputs. Export it again, or name some in outputs=.")
+        self.on_host = segments.on_strings(self.module, self.graph)
+        ends = (self.graph.tensors[index] for index in (*graph.inputs, *graph.outputs))
+        self.has_strings = bool(self.on_host) or any(x.type == "string" for x in ends)
         self.needs_64_bits = any(map(widths.needs_64_bits, [graph, *used]))
         self.indices = widths.indices(self.graph)
         static, inputs = (
@@ -147,6 +159,20 @@ class Plan:
                 is_missing = output.graph == self.graph.index and not self.module[output].shape
                 if is_missing and (shape := self.inferred_shapes.get(output.tensor)) is not None:
                     pairing.check_pair(self.blueprint, output, shape, input, strict_shapes=strict)
+
+    def check_traceable(self) -> None:
+        if self.has_strings:
+            raise ValueNeededError(self._about_strings())
+
+    def _about_strings(self) -> str:
+        graph, keys = self.graph, self.blueprint.keys
+        made = [TensorId(graph.index, index) for node in self.on_host for index in node.outputs]
+        numbers = [keys[at] for at in made if at in keys and self.module[at].type != "string"]
+        example = f"inputs=[{numbers[-1]!r}]" if numbers else "inputs="
+        return (
+            "This model computes with strings, which JAX cannot trace. Call it directly, or load "
+            f"the part without them: start after them with {example}, or end before with outputs=."
+        )
 
     def _names(self, tensors: Sequence[int], aliases: Any) -> dict[str, int]:
         """Each key's and each signature name's position among some tensors."""
@@ -242,7 +268,7 @@ class Plan:
     def spec(self, at: TensorId) -> TensorSpec:
         spec = stored_spec(self.blueprint.stored, at, self.blueprint.keys[at])
         tensor, shape = self.blueprint.computed[at], spec.shape
-        own_inputs = self.module.graphs[self.graph.index].inputs
+        own_inputs = *self.module.graphs[self.graph.index].inputs, *(self.settings.inputs or ())
         is_computed = at.graph == self.graph.index and at.tensor not in own_inputs
         if is_computed and not (shape or tensor.has_rank or tensor.is_constant):
             shape = self.inferred_shapes.get(at.tensor, shape)
@@ -265,6 +291,7 @@ class Plan:
         self, inputs: Sequence[Input], tensors: Sequence[int] = ()
     ) -> dict[int, Any]:
         """Some tensors, or all that are not stored: each one's value if known, else its shape."""
+        self.check_traceable()
         graph = self.graph
         written = (index for node in graph.nodes for index in node.outputs)
         every = (*graph.inputs, *graph.outputs, *written)
@@ -294,8 +321,8 @@ def find_signature(module: Module, name: str | None) -> Signature:
     return next(first, Signature("", 0, {}, {}))
 
 
-def find_outputs(
-    blueprint: Blueprint, signature: str | None, names: OutputNames
+def find_tensors(
+    blueprint: Blueprint, signature: str | None, names: TensorNames, side: str
 ) -> tuple[int, ...]:
     """The tensors that some keys, signature names or indices stand for."""
     entry = find_signature(blueprint.stored, signature)
@@ -304,7 +331,7 @@ def find_outputs(
     def find(name: str | int) -> int:
         if isinstance(name, str) or not hasattr(name, "__index__"):
             return look_up(
-                {**own, **entry.outputs}, name, f"tensor in subgraph {entry.graph} named"
+                {**own, **getattr(entry, side)}, name, f"tensor in subgraph {entry.graph} named"
             )
         if not 0 <= name < len(own):
             raise InputError(f"There is no tensor {name}: the indices go up to {len(own) - 1}.")
@@ -312,5 +339,5 @@ def find_outputs(
 
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not (found := tuple(map(find, listed))):
-        raise InputError("outputs= is empty. Name at least one tensor, or leave it out.")
+        raise InputError(f"{side}= is empty. Name at least one tensor, or leave it out.")
     return found

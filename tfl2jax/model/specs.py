@@ -27,8 +27,12 @@ class TensorSpec:
     labels: tuple[str, ...] | None = field(repr=False)
     key: str = field(repr=False)
 
+    @property
+    def type_name(self) -> str:
+        return "string" if self.dtype.hasobject else self.dtype.name
+
     def __str__(self) -> str:
-        return f"{self.key!r}: {self.dtype.name}{format_shape(self.shape)}"
+        return f"{self.key!r}: {self.type_name}{format_shape(self.shape)}"
 
 
 def format_shape(shape: Shape) -> str:

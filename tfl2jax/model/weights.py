@@ -27,7 +27,8 @@ def snapshot(leaf: Any) -> Any:
     is_safe = not owner.flags.writeable and isinstance(memory, bytes | None)
     if is_safe:
         return leaf
-    return frozen(leaf) if leaf.nbytes < _WORTH_ALIGNING else aligned_copy(leaf)
+    is_large = leaf.nbytes >= _WORTH_ALIGNING
+    return aligned_copy(leaf) if is_large and not leaf.dtype.hasobject else frozen(leaf)
 
 
 def checked(blueprint: Blueprint, leaves: Sequence[Any]) -> list[Array]:

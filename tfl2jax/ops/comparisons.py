@@ -35,9 +35,8 @@ def compare_quantized(a: Quantized, b: Quantized, *, relation: Relation) -> Arra
 
 
 for _name, _relation in _RELATIONS.items():
-    op(_name, "T, T -> bool", T="float integer bool", relation=_relation, facts=ELEMENTWISE)(
-        compare
-    )
+    _kinds = "float integer bool" + " string" * (_name in ("EQUAL", "NOT_EQUAL"))
+    op(_name, "T, T -> bool", T=_kinds, relation=_relation, facts=ELEMENTWISE)(compare)
     op(_name, "T, T -> bool", T="q", relation=_relation, facts=ELEMENTWISE)(compare_quantized)
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from jax import lax
 
 from tfl2jax import limits
-from tfl2jax.arrays import Array, is_traced, varying_like
+from tfl2jax.arrays import Array, is_text, is_traced, varying_like
 from tfl2jax.errors import InputError, LimitError, ValueNeededError
 from tfl2jax.ir import Graph
 from tfl2jax.ops.facts import Facts
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.variables import State
 
-_ANY = "any|resource... -> any|resource..."
+_ANY = "any|resource|string... -> any|resource|string..."
 _ENDLESS = "a condition that never turns false"
 
 
@@ -35,6 +35,9 @@ class Subgraphs(Protocol):
 
     def is_pure(self, *graphs: Graph) -> bool:
         """Whether these subgraphs leave the state alone, and do not read it."""
+
+    def computes_strings(self, *graphs: Graph) -> bool:
+        """Whether these subgraphs can only run on the host."""
 
     def unchecked(self) -> "Subgraphs":
         """The same, but without checks of traced values, which need the state."""
@@ -104,6 +107,10 @@ def while_loop(
     """A `scan` if its length is known, which gives it gradients. Unrolled only if shapes change."""
     loop = _Loop(call, call.graph(cond_subgraph_index), call.graph(body_subgraph_index), operands)
     start = loop.start(state)
+    if call.computes_strings(loop.condition, loop.body) or is_text(*start[0].values()):
+        values, variables = loop.unrolled(start)
+        state.update(variables)
+        return loop.inputs(values)
     carried = varying_like(start, operands, state)
     count: Any = loop.count()
     if count is not None and count > limits.ITERATIONS:

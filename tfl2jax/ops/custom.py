@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from tfl2jax.arrays import Array
@@ -18,7 +19,9 @@ def call_supplied(
     keywords: Mapping[str, Any],
     outs: list[Encoding],
 ) -> list[Array]:
-    result = function(*(None if x is None else jnp.asarray(x) for x in operands), **keywords)
+    with jax.ensure_compile_time_eval():  # A constant stays concrete, so that it may set a shape.
+        arrays = [None if x is None else jnp.asarray(x) for x in operands]
+    result = function(*arrays, **keywords)
     results = result if isinstance(result, tuple | list) else [result]
     if len(results) != len(outs):
         raise InputError(f"its function returned {len(results)} arrays instead of {len(outs)}")

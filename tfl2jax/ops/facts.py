@@ -6,8 +6,12 @@ A rule that declares nothing may mix its samples, and is left as it is.
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from typing import Any
 
-from tfl2jax.ir import Graph, Node
+from tfl2jax.ir import Graph, Node, Tensor
+
+HiddenState = list[tuple[str, tuple[int, ...]]]
+"""The type and the shape of each variable."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Facts:
     """It moves a value into or out of the state, and does not look at it."""
     inlines: bool = False
     """It runs its one subgraph once, whatever its operands hold."""
+    hidden_state: Callable[[Tensor, Mapping[str, Any]], HiddenState] | None = None
+    """From the first operand and the options, the `state` operands that the file does not list."""
 
     @property
     def is_pointwise(self) -> bool:

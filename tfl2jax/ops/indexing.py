@@ -5,7 +5,7 @@ point for it, and a scatter drops it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from tfl2jax.arrays import Array, Namespace, is_traced, namespace
+from tfl2jax.arrays import Array, Namespace, is_text, is_traced, namespace
 from tfl2jax.errors import InputError
 from tfl2jax.ops.facts import Batching, Facts
 from tfl2jax.ops.registry import Require, moves, op
@@ -52,7 +52,7 @@ def _reads_a_table(batch: Batching) -> bool:
     return batch.node.inputs[0] not in batch.batched and not batch.node.options["batch_dims"]
 
 
-@moves("GATHER", f"T, {_INDEX} -> T", facts=Facts(_reads_a_table))
+@moves("GATHER", f"T, {_INDEX} -> T", strings=True, facts=Facts(_reads_a_table))
 def gather(
     x: Array, indices: Array, *, axis: int, batch_dims: int, out: Encoding, require: Require
 ) -> Array:
@@ -62,12 +62,15 @@ def gather(
     def take(x: Array, flat: Array, inside: Array) -> Array:
         return _take(x, flat, inside, axis - batch_dims, out)
 
+    def on_host(inner: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda *stacks: np.array(list(map(inner, *stacks)), object)
+
     for _ in range(batch_dims):
-        take = jax.vmap(take)
+        take = (on_host if is_text(x) else jax.vmap)(take)
     return take(x, *_checked(indices[..., None], [x.shape[axis]], require))
 
 
-@moves("GATHER_ND", f"T, {_INDEX} -> T")
+@moves("GATHER_ND", f"T, {_INDEX} -> T", strings=True)
 def gather_points(x: Array, indices: Array, *, out: Encoding, require: Require) -> Array:
     depth = indices.shape[-1]
     if depth > x.ndim:

@@ -10,7 +10,7 @@ from tfl2jax.arrays import Array, extremes
 from tfl2jax.kernels import Kernels, Window
 from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import op
-from tfl2jax.quant import Output, Quantized, floats
+from tfl2jax.quant import Output, floats
 from tfl2jax.quant.rounding import uniform
 
 
@@ -37,12 +37,9 @@ def average_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> A
     return to.saturate(_per_cell(sums, x, window))
 
 
-@op("AVERAGE_POOL_2D", "T -> T", T="q", facts=PER_SAMPLE)
-def average_pool_quantized(x: Quantized, *, window: Window, kernels: Kernels, to: Output) -> Array:
-    sums, cells = (
-        kernels.pool(x.codes, window, lax.add, np.int32(0)),
-        _cells_inside(x.codes, window),
-    )
+@op("AVERAGE_POOL_2D", "T -> T", T="int8 uint8 int16", raw=True, facts=PER_SAMPLE)
+def average_pool_of_codes(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
+    sums, cells = kernels.pool(x, window, lax.add, np.int32(0)), _cells_inside(x, window)
     means = jnp.sign(sums) * ((abs(sums) + cells // 2) // cells)
     return to.clamp(means.astype(to.encoding.dtype))
 

@@ -138,6 +138,8 @@ class Rule:
         for place, out in enumerate(outs):
             if out.dtype.name in _SUB_BYTE:
                 results[place] = results[place].astype(out.dtype)
+            elif isinstance(results[place], bytes):
+                results[place] = np.asarray(results[place], object)  # Indexing may give one bare.
         return results
 
 
@@ -181,9 +183,10 @@ def op(
     return register
 
 
-def moves(name: str, signature: str, **declared: Any) -> Callable[[F], F]:
+def moves(name: str, signature: str, *, strings: bool = False, **declared: Any) -> Callable[[F], F]:
     """Registers a rule that only moves values about, and so takes a `T` of any type."""
-    return op(name, signature, **{"T": "any", "raw": True, "symbolic": True, **declared})
+    kinds = "any string" if strings else "any"
+    return op(name, signature, **{"T": kinds, "raw": True, "symbolic": True, **declared})
 
 
 def rules_for(node: Node) -> Sequence[Rule]:

@@ -22,12 +22,12 @@ def sizes_of(shape: Array) -> list[int]:
     return sizes
 
 
-@op("SHAPE", "shape any -> index", raw=True, ignores="out_type")
+@op("SHAPE", "shape any|string -> index", raw=True, ignores="out_type")
 def shape_of(x: Array, *, out: Encoding) -> Array:
     return np.array(x.shape, object if any(map(jax.export.is_symbolic_dim, x.shape)) else out.dtype)
 
 
-@op("RANK", "shape any -> int32", raw=True)
+@op("RANK", "shape any|string -> int32", raw=True)
 def rank_of(x: Array) -> Array:
     return np.array(x.ndim, np.int32)
 
@@ -43,7 +43,7 @@ def zeros_like(x: Array, *, out: Encoding, xp: Namespace) -> Array:
     return xp.full(x.shape, out.zero_point, x.dtype)
 
 
-@moves("FILL", "static index, T -> T")
+@moves("FILL", "static index, T -> T", strings=True)
 def fill(shape: Array, value: Array, *, xp: Namespace) -> Array:
     return xp.broadcast_to(value.reshape(()), sizes_of(shape))
 
@@ -61,7 +61,7 @@ def count_up(start: Array, limit: Array, delta: Array, *, out: Encoding) -> Arra
     return steps.cumsum(dtype=out.dtype)
 
 
-@moves("RESHAPE", "T, static index? -> T", facts=RESHAPES)
+@moves("RESHAPE", "T, static index? -> T", strings=True, facts=RESHAPES)
 def reshape(
     x: Array, shape: Array | None, *, new_shape: Sequence[int] | None, xp: Namespace
 ) -> Array:
@@ -79,24 +79,24 @@ def _stretched(x: Array, sizes: Sequence[int]) -> Sequence[int]:
     return [held // named if size == -1 else size for size in sizes]
 
 
-@moves("SQUEEZE", "T -> T", facts=RESHAPES)
+@moves("SQUEEZE", "T -> T", strings=True, facts=RESHAPES)
 def squeeze(x: Array, *, squeeze_dims: Sequence[int] | None) -> Array:
     if not squeeze_dims:
         return x.reshape([size for size in x.shape if size != 1])
     return x.squeeze(tuple({axis + x.ndim if axis < 0 else axis for axis in squeeze_dims}))
 
 
-@moves("EXPAND_DIMS", "T, static index -> T", facts=RESHAPES)
+@moves("EXPAND_DIMS", "T, static index -> T", strings=True, facts=RESHAPES)
 def expand_dims(x: Array, axis: Array, *, xp: Namespace) -> Array:
     return xp.expand_dims(x, axis.item())
 
 
-@moves("BROADCAST_TO", "T, static index -> T")
+@moves("BROADCAST_TO", "T, static index -> T", strings=True)
 def broadcast_to(x: Array, shape: Array, *, xp: Namespace) -> Array:
     return xp.broadcast_to(x, sizes_of(shape))
 
 
-@moves("TILE", "T, static index -> T")
+@moves("TILE", "T, static index -> T", strings=True)
 def tile(x: Array, multiples: Array, *, xp: Namespace) -> Array:
     if multiples.size != x.ndim:
         raise InputError("it needs one multiple for each axis")

@@ -1,12 +1,15 @@
-"""Fourier transforms and audio features."""
+"""Fourier and Hadamard transforms, and audio features."""
 
 import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
-from tfl2jax.kernels import PORTABLE
+from tfl2jax.kernels import PORTABLE, Factor, Kernels, unchanged
+from tfl2jax.ops.facts import PER_ROW
 from tfl2jax.ops.registry import op
+
+_LARGEST_HADAMARD = 32
 
 
 @op("RFFT2D", "float32, static int32 -> complex64")
@@ -15,6 +18,28 @@ def real_fourier_2d(x: Array, lengths: Array) -> Array:
     if height == 1:
         return jnp.fft.rfft(x[..., :1, :], width)
     return jnp.fft.rfft2(x, (height, width))
+
+
+@op(
+    "CUSTOM:aeq.hadamard_rotation",
+    "float32 -> float32",
+    ignores="random_binary_vector",
+    only={"hadamard_size": [2**n for n in range(21)]},
+    facts=PER_ROW,
+)
+def hadamard_rotation(x: Array, *, hadamard_size: int, kernels: Kernels) -> Array:
+    """Of each run of so many values. LiteRT's kernel does not use the vector of signs either."""
+    if x.shape[-1] % hadamard_size:
+        raise InputError(f"its rows are no multiple of {hadamard_size}")
+    # The matrix is a Kronecker product of smaller ones, which are applied one after the other.
+    runs, left = x.reshape(-1, hadamard_size), hadamard_size
+    while left > 1:
+        size = min(left, _LARGEST_HADAMARD)
+        places = np.arange(size)
+        signs = np.float32(1) - 2 * (np.bitwise_count(places[:, None] & places) & 1)
+        mixed = kernels.matmul(Factor(runs.reshape(-1, size)), Factor(signs), None, unchanged)
+        runs, left = mixed.reshape(len(runs), -1, size).swapaxes(1, 2), left // size
+    return runs.reshape(x.shape) * np.float32(hadamard_size**-0.5)
 
 
 @op("CUSTOM:AudioSpectrogram", "float32 -> float32")

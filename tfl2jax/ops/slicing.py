@@ -76,8 +76,14 @@ def _has_fixed_size(graph: Graph, node: Node) -> bool:
     return size is not None and size.data is not None and bool((size.data >= 0).all())
 
 
-@moves("SLICE", "T, index, static index -> T", when=_has_fixed_size, facts=Facts(_starts_alike))
-@moves("SLICE", "T, static index, static index -> T", facts=Facts(_starts_alike))
+@moves(
+    "SLICE",
+    "T, index, static index -> T",
+    strings=True,
+    when=_has_fixed_size,
+    facts=Facts(_starts_alike),
+)
+@moves("SLICE", "T, static index, static index -> T", strings=True, facts=Facts(_starts_alike))
 def slice_(x: Array, begin: Array, size: Array, *, require: Require) -> Array:
     if is_traced(begin):
         require(
@@ -119,12 +125,14 @@ def _only_picks(graph: Graph, node: Node) -> bool:
 @moves(
     "STRIDED_SLICE",
     "T, index, index, static index -> T",
+    strings=True,
     when=_only_picks,
     facts=Facts(_takes_every_sample),
 )
 @moves(
     "STRIDED_SLICE",
     "T, static index, static index, static index -> T",
+    strings=True,
     facts=Facts(_takes_every_sample),
 )
 def strided_slice(

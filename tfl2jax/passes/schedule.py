@@ -36,6 +36,18 @@ def narrowed(module: Module, graph: Graph, outputs: Sequence[int]) -> Graph:
     return prune(module, replace(graph, outputs=tuple(outputs)), keep_all_state=False)
 
 
+def starting_at(module: Module, graph: Graph, inputs: Sequence[int]) -> Graph:
+    """These tensors are the inputs, followed by those of its own that it still needs."""
+    first = tuple(dict.fromkeys(inputs))
+    # A node may have other results that are still wanted.
+    unused = {index: len(graph.tensors) + place for place, index in enumerate(first)}
+    nodes = (replace(n, outputs=tuple(unused.get(i, i) for i in n.outputs)) for n in graph.nodes)
+    tensors = *graph.tensors, *(graph.tensors[index] for index in first)
+    cut = prune(module, replace(graph, tensors=tensors, nodes=tuple(nodes)), keep_all_state=False)
+    read = {*cut.outputs, *(index for node in cut.nodes for index in node.operands)}
+    return replace(cut, inputs=(*first, *(i for i in graph.inputs if i in read - {*first})))
+
+
 def prune(module: Module, graph: Graph, keep_all_state: bool) -> Graph:
     writers: dict[int | str, list[Node]] = defaultdict(list)
     access = state.accesses(module, graph)

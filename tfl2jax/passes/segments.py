@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from tfl2jax.ir import Graph, Node
+from tfl2jax.ir import Graph, Module, Node
 from tfl2jax.ops import find_rule
 from tfl2jax.passes.statics import static_tensors
 
@@ -22,6 +22,16 @@ class Segment:
     """The inputs whose values would help to trace it."""
 
 
+def on_strings(module: Module, graph: Graph) -> list[Node]:
+    """The nodes that only the host can run, also for what their subgraphs do."""
+
+    def within(node: Node) -> bool:
+        return any(any(map(g.touches_strings, g.nodes)) for g in module.reachable([node]))
+
+    runs = (node for node in graph.nodes if node.op != "CALL_ONCE")
+    return [node for node in runs if graph.touches_strings(node) or within(node)]
+
+
 def with_cut(graph: Graph, cuts: Cuts, node: Node) -> Cuts:
     """The next thing to try for a node that needs a value: to fetch it, and then the host."""
     rule = find_rule(graph, node)
@@ -30,8 +40,8 @@ def with_cut(graph: Graph, cuts: Cuts, node: Node) -> Cuts:
 
 def split(graph: Graph, cuts: Cuts) -> list[Segment]:
     runs: list[list[Node]] = []
-    handles = [node for node in graph.nodes if node.op == "VAR_HANDLE"]
-    for node in (node for node in graph.nodes if node.op != "VAR_HANDLE"):
+    handles = [node for node in graph.nodes if _is_handle(graph, node)]
+    for node in (node for node in graph.nodes if not _is_handle(graph, node)):
         if not runs or node in cuts or cuts.get(runs[-1][-1]):
             runs.append([])
         runs[-1].append(node)
@@ -50,6 +60,10 @@ def split(graph: Graph, cuts: Cuts) -> list[Segment]:
     outputs = tuple(index for index in graph.outputs if _is_given(graph, index))
     constants = Segment(replace(graph, nodes=(), inputs=(), outputs=outputs), on_host=True)
     return [constants, *reversed(segments)]
+
+
+def _is_handle(graph: Graph, node: Node) -> bool:
+    return not node.inputs and [graph.tensors[i].type for i in node.outputs] == ["resource"]
 
 
 def _is_given(graph: Graph, index: int) -> bool:

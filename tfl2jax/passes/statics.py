@@ -30,4 +30,4 @@ def may_be_static(shape: Sequence[Any], dtype: np.dtype[Any]) -> bool:
     """Whether a value looks like sizes or a switch. For data, a program a value would be absurd."""
     size = math.prod(shape)
     is_index = dtype.kind == "b" or (dtype.kind == "i" and dtype.itemsize >= 4)
-    return isinstance(size, int) and size <= (32 if is_index else 1)
+    return isinstance(size, int) and not dtype.hasobject and size <= (32 if is_index else 1)

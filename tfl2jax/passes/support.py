@@ -36,7 +36,7 @@ def advice(graphs: Sequence[Graph]) -> str:
     """The way forward, for graphs that the chosen arithmetic refuses."""
     working = [name for name, profile in PROFILES.items() if not any(problems(graphs, profile))]
     if not working:
-        return "tfl2jax.inspect describes the file; outputs= runs the part before these ops."
+        return "tfl2jax.inspect describes the file; outputs= and inputs= run its other parts."
     choices = " or ".join(f'arithmetic="{name}"' for name in working)
     return f"It loads with {choices}, whose integers may differ."
 
@@ -74,8 +74,10 @@ def _why_absent(op: str) -> str:
 
 
 def tensor_feature(tensor: Tensor) -> str | None:
-    if tensor.type not in DTYPES and tensor.type != "resource":
+    if tensor.type not in DTYPES and tensor.type not in ("resource", "string"):
         return f"has the type {tensor.type}, which tfl2jax does not compute with"
+    if tensor.type == "string" and tensor.is_variable:
+        return "is a variable that holds strings"
     if tensor.unknown_feature:
         return f"has {tensor.unknown_feature}"
     blocks = tensor.block_quantization

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax.arrays import Array, aligned_empty
+from tfl2jax.arrays import Array, aligned_empty, is_text
 from tfl2jax.errors import InputError
 from tfl2jax.model.plan import Plan
 
@@ -49,8 +49,10 @@ def narrowed(plan: Plan, results: Sequence[Array]) -> list[Array]:
     """Concrete results in the types that JAX's 64-bit mode allows, provided that they fit."""
 
     def narrow(place: int, result: Array) -> Array:
-        dtype = jax.dtypes.canonicalize_dtype(result.dtype)
-        if dtype == result.dtype:
+        if (
+            is_text(result)
+            or (dtype := jax.dtypes.canonicalize_dtype(result.dtype)) == result.dtype
+        ):
             return result
         if dtype.kind in "fc" or plan.graph.outputs[place] in plan.indices:
             with jax.enable_x64(True):

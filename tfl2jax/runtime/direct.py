@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tfl2jax.arrays import Array
+from tfl2jax.arrays import Array, is_text
 from tfl2jax.errors import InputError, ValueNeededError
 from tfl2jax.ir import Node
 from tfl2jax.kernels import PORTABLE
@@ -29,15 +29,15 @@ class Direct:
         self.device, self.devices, self.workers = backend.device, backend.devices, backend.workers
         self._whole = Segment(plan.graph)
         self._cutting = threading.Lock()
-        self._cuts: segments.Cuts = {}
-        self._segments: list[Segment] = []
+        self._cuts: segments.Cuts = dict.fromkeys(plan.on_host, True)
+        self._segments = segments.split(plan.graph, self._cuts) if plan.has_strings else []
 
     def call(self, state: State | None, inputs: Sequence[Input]) -> Evaluation:
         """The graph is cut wherever a trace finds that it needs a value."""
         while True:
             cuts = self._cuts
             try:
-                if cuts:
+                if cuts or self.plan.has_strings:
                     return self._call_in_segments(state, inputs)
                 return self._call(self._whole, state, inputs)
             except ValueNeededError as error:
@@ -49,13 +49,13 @@ class Direct:
     def on_device(self, results: Sequence[Array]) -> list[Array]:
         """Results as the caller gets them."""
         return [
-            x if isinstance(x, jax.Array) else buffers.put(x, self.device)
+            x if isinstance(x, jax.Array) or is_text(x) else buffers.put(x, self.device)
             for x in buffers.narrowed(self.plan, results)
         ]
 
     def shortcut(self, state: State | None, inputs: Sequence[Input]) -> Program | None:
         """The program of a call that has just run, if later ones like it need nothing but that."""
-        if self._cuts or self.plan.needs_64_bits:
+        if self._segments or self.plan.needs_64_bits:
             return None
         trace = self._trace(self._whole, state, inputs)
         if not trace.faults:
@@ -66,6 +66,7 @@ class Direct:
     def loops(self, state: State | None, sample: Sequence[Input]) -> Sequence[Loop]:
         """Larger tiles come first. There is none where shapes depend on data, or keep changing."""
         try:
+            self.plan.check_traceable()
             trace = self._trace(self._whole, state, sample)
         except ValueNeededError:
             return ()

@@ -27,6 +27,7 @@ Once = Callable[[State | None, Sequence[Input]], Evaluation]
 
 class Traced:
     def __init__(self, plan: Plan, leaves: Sequence[Array]):
+        plan.check_traceable()
         self._plan = plan
         self._arguments = leaves if is_traced(*leaves) else ()
         has_wide_leaves = any(x.dtype == np.int64 for x in self._arguments)

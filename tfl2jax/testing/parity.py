@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 FLOAT_TOLERANCE = 1e-4
 """Of the expected output's peak magnitude."""
 
+HALF_TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}
+"""About ten roundings, for a graph that computes in such a type: one is already too much above."""
+
 LAST_BITS = 64 * float(np.finfo(np.float32).eps)
 """Of the peak too: what another order of float32 sums may change."""
 
@@ -17,6 +20,8 @@ def gap(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     """The largest difference. Equal infinities and two NaNs agree; other shapes never do."""
     if actual.shape != expected.shape:
         return np.inf
+    if object in (actual.dtype, expected.dtype):
+        return 0 if np.array_equal(actual, expected) else np.inf
     differs = (actual != expected) & ~((actual != actual) & (expected != expected))
     # Only a long double tells all 64-bit integers apart, and it is slow.
     real = np.longdouble if max(actual.itemsize, expected.itemsize) > 4 else np.float64
@@ -33,7 +38,7 @@ def relative_gap(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     """The gap as a share of the peak. Integers are either equal or infinitely far apart."""
     if not (distance := gap(actual, expected)):
         return 0
-    is_integer = expected.dtype.kind == "b" or "int" in expected.dtype.name
+    is_integer = expected.dtype.kind in "bO" or "int" in expected.dtype.name
     return np.inf if is_integer or not (largest := peak(expected)) else distance / largest
 
 
@@ -41,11 +46,12 @@ def agrees(
     actual: NDArray[Any],
     expected: NDArray[Any],
     others: Callable[[], Iterable[NDArray[Any]]] = tuple,
+    tolerance: float = FLOAT_TOLERANCE,
 ) -> bool:
     """Integers must be equal. Floats may also be twice as far off as LiteRT's `others` are."""
-    if relative_gap(actual, expected) <= FLOAT_TOLERANCE:
+    if relative_gap(actual, expected) <= tolerance:
         return True
-    if expected.dtype.kind in "iub":
+    if expected.dtype.kind in "iubO":
         return False
     distance = gap(actual, expected)
     return any(distance <= 2 * gap(other, expected) < np.inf for other in others())

@@ -28,12 +28,16 @@ class Probed:
         self.arithmetic, self.is_streaming = plan.blueprint.arithmetic, plan.is_streaming
         self.kind = probes.kind_of(self.model)
         self.outputs = [spec.index for spec in model.outputs]
-        self.graph = schedule.schedule(
-            self.module,
-            replace(self.module.graphs[self.entry], outputs=tuple(self.outputs)),
-            keep_all_state=plan.settings.outputs is None,
-        )
+        graph = replace(self.module.graphs[self.entry], outputs=tuple(self.outputs))
+        if plan.settings.inputs:
+            graph = schedule.starting_at(self.module, graph, plan.settings.inputs)
+            self.module = probes.rewired(self.module, graph)
+        self.graph = schedule.schedule(self.module, graph, keep_all_state=plan.settings.is_whole)
         self.writers = probes.observable(self.graph)
+        types = {self.graph.tensors[i].type for node in self.graph.nodes for i in node.outputs}
+        self.tolerance = max(
+            [parity.FLOAT_TOLERANCE, *(x for t, x in parity.HALF_TOLERANCES.items() if t in types)]
+        )
         self.inner = tuple(self.writers)
         self.deciders = {n for n in self.graph.nodes if probes.decides(self.module, self.graph, n)}
         self._showing = functools.cache(self.model.select)
@@ -49,6 +53,7 @@ class Probed:
         settings = replace(
             plan.settings,
             signature=plan.settings.signature if entry else None,
+            inputs=None,
             outputs=module.graphs[entry].outputs,
             strict_shapes=False,
         )
@@ -67,7 +72,7 @@ class Probed:
             return parity.gap(in_steps(ours, tensor), in_steps(theirs, tensor)) <= 0.501
         if self.kind == "integer":
             return parity.gap(ours, theirs) == 0
-        return parity.agrees(ours, theirs, others)
+        return parity.agrees(ours, theirs, others, self.tolerance)
 
     def traces(self, way: Way, calls: Sequence[Call], shown: Sequence[int]) -> list[Trace]:
         """These tensors, when the model is asked for them beside its outputs."""

@@ -40,12 +40,19 @@ def _with_graph(module: Module, graph: Graph) -> Module:
     return module.mapped(lambda other: graph if other.index == graph.index else other)
 
 
+def rewired(module: Module, graph: Graph) -> Module:
+    """A graph with other inputs or outputs, which its signatures name by their indices."""
+    inputs, outputs = ({str(i): i for i in side} for side in (graph.inputs, graph.outputs))
+    signatures = (
+        replace(s, inputs=inputs, outputs=outputs) if s.graph == graph.index else s
+        for s in module.signatures
+    )
+    return replace(_with_graph(module, graph), signatures=tuple(signatures))
+
+
 def exposed(module: Module, entry: int, tensors: Sequence[int]) -> Module:
     """These tensors are the outputs."""
-    names = {str(index): index for index in tensors}
-    signatures = (replace(s, outputs=names) if s.graph == entry else s for s in module.signatures)
-    graph = replace(module.graphs[entry], outputs=tuple(tensors))
-    return replace(_with_graph(module, graph), signatures=tuple(signatures))
+    return rewired(module, replace(module.graphs[entry], outputs=tuple(tensors)))
 
 
 def entered_at(module: Module, index: int) -> Module:

@@ -27,7 +27,7 @@ class Tally:
         """Takes real values, or multiples of the scale."""
         self.ok &= ok
         self.largest = max(self.largest, parity.gap(actual, expected))
-        if actual.shape == expected.shape:
+        if actual.shape == expected.shape and not actual.dtype.hasobject:
             is_finite = np.isfinite(actual) & np.isfinite(expected)
             ours, theirs = (x[is_finite].astype(complex) for x in (actual, expected))
             self.signal += float((abs(theirs) ** 2).sum())

@@ -19,6 +19,7 @@ from tfl2jax.testing import probes
 _LENGTHS = 8, 32, 128, 224, 480, 512, 2048, 8192, 16000, 32768, 48000, 2**18
 """Free sizes to try: powers of two, and those that the frames of pictures and sound divide."""
 _MOST_VALUES = 2**22
+_WORDS = np.array([b"", b"a", b"the", b"good", b"not so good", "caf\xe9".encode()], object)
 
 
 def seeded_for(model: Model, count: int, seed: int = 0) -> list[NDArray[Any]]:
@@ -43,6 +44,8 @@ def _takes(model: Model, shapes: Sequence[tuple[int, ...]]) -> bool:
     pairs = list(zip(shapes, model.inputs, strict=True))
     if any(None in spec.shape and math.prod(shape) > _MOST_VALUES for shape, spec in pairs):
         return False
+    if plan_of(model).has_strings:
+        return True
     graph = plan_of(model).graph
     own = len(plan_of(model).blueprint.stored.graphs[graph.index].tensors)
     inner = [i for i in probes.observable(graph) if i < own and 0 not in graph.tensors[i].shape]
@@ -63,6 +66,8 @@ def seeded(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> list[NDArr
 
     def draw(spec: TensorSpec) -> NDArray[Any]:
         shape = count, *_shape(spec)
+        if spec.dtype.hasobject:
+            return np.asarray(generator.choice(_WORDS, shape))
         if spec.dtype.kind not in "iub":
             low, high = spec.real_range or (-1, 1)
             low, high = max(low, -1e30), min(high, 1e30)

@@ -26,7 +26,7 @@ def near_ties(
             read: list[int | str] = [*node.operands, *access[node].reads]
             if earlier := [ties[key] for key in read if key in ties]:
                 tie = min(earlier, key=lambda node: node.index)
-            elif _is_near_tie(node, node in probed.deciders, ours, theirs, alone):
+            elif _is_near_tie(probed, node, ours, theirs, alone):
                 tie = node
             else:
                 continue
@@ -35,11 +35,11 @@ def near_ties(
         yield ties
 
 
-def _is_near_tie(node: Node, decides: bool, ours: Trace, theirs: Trace, alone: Trace) -> bool:
+def _is_near_tie(probed: Probed, node: Node, ours: Trace, theirs: Trace, alone: Trace) -> bool:
     before = _largest_gap(node.operands, ours, theirs)
-    if decides:
+    if node in probed.deciders:
         after = _largest_gap(node.outputs, ours, theirs)
-        return before <= parity.FLOAT_TOLERANCE and after > parity.LAST_BITS
+        return before <= probed.tolerance and after > parity.LAST_BITS
     # Our own op on both sides' operands shows what those cause, without any error of its own.
     after = _largest_gap(node.outputs, ours, alone)
     return 0 < before <= parity.LAST_BITS < after and after > _LEAST_GAIN * before
