@@ -49,12 +49,14 @@ def with_traced_weights_under_vmap(model, calls):
         inputs = zip(calls[0], mapped, model._plan.is_static, strict=True)
         return model(*(known if is_static else traced for known, traced, is_static in inputs))
 
+    model._plan.check_traceable()
     stacked = [np.stack([x, x]) for x in calls[0]]
     return [tuple(x[1] for x in as_tuple(jax.jit(jax.vmap(call, (None, 0)))(model, stacked)))]
 
 
 def with_kernels(kernels, model, calls):
     plan = model._plan
+    plan.check_traceable()
     inputs = [Static(x) if fixed else x for x, fixed in zip(calls[0], plan.is_static, strict=True)]
     with jax.enable_x64(True):
         run = jax.jit(lambda inputs: plan.evaluate(model._leaves, kernels, None, inputs).results)
@@ -72,7 +74,7 @@ WAYS = [
 
 def run_case(case, model, seed):
     ways = STATEFUL_WAYS if model.stateful else WAYS
-    has_wide_values = any(x.dtype == np.uint64 for x in case.inputs)
+    has_wide_values = any(x.dtype == np.uint64 for x in (*case.inputs, *model.outputs))
     if has_wide_values or not case.inputs:
         return in_64_bit_mode(model, case.calls)
     try:
@@ -84,7 +86,8 @@ def run_case(case, model, seed):
 @pytest.mark.parametrize("key", GENERATORS, ids="-".join)
 def test_op_equals_the_oracle(key, oracle):
     op, kind, name = key
-
+    if ORACLES.get(op) == "micro":
+        pytest.importorskip("tflite_micro")
     for seed in seeds(key, 4 if name in MORE_EXAMPLES else 1):
         case = GENERATORS[key](Draw(seed, op, kind))
         file = case.file(op)
@@ -98,9 +101,10 @@ def test_op_equals_the_oracle(key, oracle):
 def test_every_op_has_a_generator():
     tested_elsewhere = {
         *"CALL_ONCE VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE".split(),  # With the state.
+        *"HASHTABLE HASHTABLE_IMPORT HASHTABLE_SIZE".split(),  # With HASHTABLE_FIND.
         *GENERATING_OPS,  # By distribution.
         *"INSTANCE_NORM RMS_NORM ROPE".split(),  # LiteRT has no kernel.
     }
     builtins = {op for op in RULES if not op.startswith("CUSTOM")}
     assert builtins - {op for op, _, _ in GENERATORS} <= tested_elsewhere
-    assert len(builtins & set(TFLITE.schema.enums["BuiltinOperator"].values())) == 166
+    assert len(builtins & set(TFLITE.schema.enums["BuiltinOperator"].values())) == 172

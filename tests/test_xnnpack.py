@@ -10,6 +10,8 @@ from checking import assert_agree
 
 import tfl2jax
 from tfl2jax import ir
+from tfl2jax.ops import RULES
+from tfl2jax.profiles import PROFILES
 
 PADDINGS = {"SAME": 1, "VALID": 2}
 
@@ -143,3 +145,92 @@ def test_layers_that_xnnpack_leaves_to_the_optimized_kernels(op, change, oracle)
 
     x = np.random.default_rng(1).integers(-128, 128, (1, 24, 24, 16), np.int8)
     assert_equals_stock(oracle, layer(**change), x, exact=True)
+
+
+def assert_equals_both(oracle, net, *inputs):
+    """With XNNPACK and without."""
+    for runtime in ("xnnpack", "optimized"):
+        (expected,) = oracle.run(file := file_of(net), [inputs], runtime=runtime)
+        assert_agree(tfl2jax.load(file, arithmetic=runtime)(*inputs), expected, exact=True)
+
+
+def codes(type, *shape):
+    lowest, highest = ir.code_range(np.dtype(type))
+    return np.random.default_rng(shape).integers(lowest, highest, shape, type, endpoint=True)
+
+
+@pytest.mark.parametrize("type", ["int8", "uint8"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((1, 90, 43), (1, 90, 1)),
+        ((43,), (3, 30, 43)),
+        ((5, 1, 27), (1, 31, 27)),
+        ((1, 9, 1, 21), (4, 1, 7, 1)),
+        ((3, 1, 5, 1, 19), (1, 4, 1, 6, 19)),
+        ((40, 9, 3, 1), (40, 1, 1, 1)),
+    ],
+    ids=str,
+)
+def test_a_sum_that_xnnpack_declines_goes_in_runs(shapes, type, oracle):
+    """Under these scales, many sums lie so near a tie that the roundings before it decide."""
+    net = Net()
+    a, b = (net.input(type, n, q=(s, 9)) for n, s in zip(shapes, (0.125, 2**-22), strict=True))
+    net.returning(net.add("ADD", a, b, shape=np.broadcast_shapes(*shapes), q=(0.25, 11)))
+    assert_equals_both(oracle, net, *(codes(type, *shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("type", ["int8", "int16"])
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_a_transposed_convolution_with_gaps_and_no_bias(padding, type, oracle):
+    net, side = Net(), 60 - (padding == "VALID")
+    operands = [
+        net.constant([1, side, side, 8], "int32"),
+        net.constant(codes("int8", 8, 2, 2, 3).clip(-127), q=(np.linspace(0.01, 0.02, 8), 0, 0)),
+        net.input(type, (1, 20, 20, 3), q=(0.1, 0)),
+    ]
+    options = {"stride_h": 3, "stride_w": 3, "padding": padding}
+    net.returning(
+        net.add(
+            "TRANSPOSE_CONV", *operands, type=type, shape=(1, side, side, 8), q=(0.15, 0), **options
+        )
+    )
+    assert_equals_both(oracle, net, codes(type, 1, 20, 20, 3))
+
+
+@pytest.mark.parametrize("type", ["int8", "uint8"])
+@pytest.mark.parametrize("op", ["LOG_SOFTMAX", "RESIZE_BILINEAR", "SUM"])
+def test_ops_whose_optimized_kernels_seldom_differ(op, type, oracle):
+    net, shape = Net(), (1, 80, 50, 24)
+    x, q = net.input(type, shape, q=(0.0371, 100)), (0.0371, 100)
+    if op == "RESIZE_BILINEAR":
+        y = net.add(op, x, net.constant([96, 75], "int32"), q=q, half_pixel_centers=True)
+    elif op == "SUM":
+        y = net.add(op, x, net.constant([3], "int32"), q=(0.0371 * 12, 100))
+    else:
+        y = net.add(op, x, q=(1 / 16, ir.code_range(np.dtype(type))[1]))
+    assert_equals_both(oracle, net.returning(y), codes(type, *shape))
+
+
+@pytest.mark.parametrize("type", ["int4", "uint4"])
+def test_quantizing_to_other_widths(type, oracle):
+    net = Net()
+    y = net.add("QUANTIZE", net.input(shape=[43]), type=type, shape=[43], q=(0.5, 0))
+    net.returning(net.add("DEQUANTIZE", y, type="float32", shape=[43]))
+    assert_equals_both(oracle, net, np.arange(-21, 22, dtype=np.float32) / 4)
+
+
+def test_negating_symmetric_codes(oracle):
+    net = Net()
+    net.returning(net.add("NEG", net.input("int8", [255], q=(0.1, 0)), shape=[255], q=(0.1, 0)))
+    assert_equals_both(oracle, net, np.arange(-127, 128, dtype=np.int8))
+
+
+@pytest.mark.parametrize("runtime", ["xnnpack", "optimized"])
+def test_every_quantized_form_has_a_variant_without_a_condition(runtime):
+    variants = PROFILES[runtime].variants
+    for op, rules in RULES.items():
+        covered = {kind for x in variants.get(op, ()) if not x.when for kind in x.schemes}
+        ends = (slot for rule in rules for slot in (*rule.inputs[:1], *rule.outputs[:1]))
+        wanted = {kind for slot in ends for kind in slot.kinds if kind.startswith("q")}
+        assert wanted <= covered or op == "SOFTMAX", op  # Its two conditions leave nothing out.

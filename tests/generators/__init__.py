@@ -8,7 +8,9 @@ from generators import (  # noqa: F401
     recurrent,
     reductions,
     shapes,
+    signals,
     subgraphs,
+    text,
 )
 from generators.drawing import GENERATORS, ORACLES, Draw, is_exact, is_modelled, seeds
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from generators.drawing import Case, Operand, constant, generates
+from generators.drawing import ORACLES, Case, Operand, constant, generates
 
 FLOAT = Operand("float32")
 
@@ -67,6 +67,17 @@ def cepstrum(d):
         filterbank_channel_count=d.integer(13, 40),
         dct_coefficient_count=d.integer(1, 13),
     )
+
+
+ORACLES["CUSTOM:aeq.hadamard_rotation"] = "optimized"
+
+
+@generates("CUSTOM:aeq.hadamard_rotation", "float32")
+def hadamard(d):
+    size = 2 ** d.integer(0, 11)
+    x = d.tensor((*d.shape(most=2, largest=3), size * d.integer(1, 3)))
+    options = {"hadamard_size": size, "random_binary_vector": [1] * size}
+    return Case([x], Operand("float32", fields={"shape": x.shape}), **options)
 
 
 @generates("CUSTOM:NumericVerify", "qint8 quint8 qint16")

@@ -10,11 +10,12 @@ from tfl2jax.errors import InputError
 from tfl2jax.kernels import Kernels, Window
 from tfl2jax.ops.facts import PER_SAMPLE, SIZED_PER_SAMPLE
 from tfl2jax.ops.registry import op
-from tfl2jax.ops.schemes import Operand, WeightedSum, linear_op
+from tfl2jax.ops.schemes import Operand, WeightedSum, linear_op, may_be_empty
 from tfl2jax.quant import Output, Quantized
 
 
 @linear_op("CONV_2D", channel_axis=0)
+@may_be_empty
 def convolve(
     x: Operand, w: Operand, bias: Array | None, *, window: Window, kernels: Kernels, to: Output
 ) -> Array:
@@ -29,6 +30,7 @@ def convolve(
 
 
 @linear_op("DEPTHWISE_CONV_2D", channel_axis=3, ignores="depth_multiplier")
+@may_be_empty
 def convolve_depthwise(
     x: Operand, w: Operand, bias: Array | None, *, window: Window, kernels: Kernels, to: Output
 ) -> Array:

@@ -42,6 +42,8 @@ class Facts:
     """The result is the first operand's values, in the same order."""
     multiplies_bytes: bool = False
     """It reads an int16 operand once for each of its bytes."""
+    needs_64_bits: bool = False
+    """It moves 64-bit values about inside, for which a local 64-bit mode does not do."""
     hands_on: bool = False
     """It moves a value into or out of the state, and does not look at it."""
     inlines: bool = False

@@ -13,6 +13,7 @@ from tfl2jax.ops.registry import op
 from tfl2jax.quant import fourier
 
 _POWERS_OF_TWO = {"fft_length": [2**n for n in range(1, 17)]}
+_WIDE = Facts(needs_64_bits=True)
 _LOWEST = -(2**15)
 _SNR_BITS, _GAIN_BITS = 12, 6
 _LOG_SEGMENTS = np.arange(130).clip(0, 128) / 128
@@ -44,27 +45,27 @@ def scale_up(x: Array) -> tuple[Array, Array]:
 
 
 @op("CUSTOM:SignalRfft", "float32 -> float32", ignores="T")
-@op("CUSTOM:SignalRfft", "T -> T", T="int16 int32", ignores="T", only=_POWERS_OF_TWO)
+@op("CUSTOM:SignalRfft", "int16 -> int16", ignores="T", only=_POWERS_OF_TWO)
+@op("CUSTOM:SignalRfft", "int32 -> int32", ignores="T", only=_POWERS_OF_TWO, facts=_WIDE)
 def real_fourier(x: Array, *, fft_length: int) -> Array:
     limits.check_result((*x.shape[:-1], fft_length), x.dtype)
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, fft_length - x.shape[-1])])
     if x.dtype == np.float32:
         spectrum = jnp.fft.rfft(padded)
         return fourier.interleaved(fourier.Complex(spectrum.real, spectrum.imag))
-    with jax.enable_x64(x.dtype == np.int32):
-        transform = fourier.Transform(x.dtype, is_inverse=False)
-        return fourier.interleaved(transform.forward(padded)).astype(x.dtype)
+    transform = fourier.Transform(x.dtype, is_inverse=False)
+    return fourier.interleaved(transform.forward(padded)).astype(x.dtype)
 
 
 @op("CUSTOM:SignalIrfft", "float32 -> float32", ignores="T")
-@op("CUSTOM:SignalIrfft", "T -> T", T="int16 int32", ignores="T", only=_POWERS_OF_TWO)
+@op("CUSTOM:SignalIrfft", "int16 -> int16", ignores="T", only=_POWERS_OF_TWO)
+@op("CUSTOM:SignalIrfft", "int32 -> int32", ignores="T", only=_POWERS_OF_TWO, facts=_WIDE)
 def inverse_real_fourier(x: Array, *, fft_length: int) -> Array:
     if x.shape[-1] != fft_length + 2:
         raise InputError(f"a transform of {fft_length} values needs {fft_length + 2}")
     if x.dtype == np.float32:
         return jnp.fft.irfft(lax.complex(x[..., ::2], x[..., 1::2]), fft_length)
-    with jax.enable_x64(x.dtype == np.int32):
-        return fourier.Transform(x.dtype, is_inverse=True).inverse(x).astype(x.dtype)
+    return fourier.Transform(x.dtype, is_inverse=True).inverse(x).astype(x.dtype)
 
 
 @op("CUSTOM:SignalEnergy", "int16 -> uint32")

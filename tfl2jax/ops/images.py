@@ -11,6 +11,7 @@ from tfl2jax import limits
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Finish, Kernels, unchanged
+from tfl2jax.kernels.portable import total
 from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import moves, op
 from tfl2jax.quant.encoding import unfused
@@ -114,24 +115,36 @@ def _nearest_byte(real: Array) -> Array:
 
 @op("RESIZE_BILINEAR", "T, static int32 -> T", T="uint8", raw=True, facts=PER_SAMPLE)
 def resize_bilinear_unsigned(
-    x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool, kernels: Kernels
+    x: Array,
+    size: Array,
+    *,
+    align_corners: bool,
+    half_pixel_centers: bool,
+    joins_weights: bool = False,
+    kernels: Kernels,
 ) -> Array:
-    """In float32, whose rounding makes the order of the four terms matter."""
+    """In float32, whose rounding makes the order of the four terms matter.
+
+    The optimized kernel multiplies each term's two weights first, and goes row by row.
+    """
     across, down = axes_of(x, size, align_corners, half_pixel_centers)
     *columns, right = across.float_neighbours()
     *rows, lower = down.float_neighbours()
     if not is_traced(right, lower) and not any(np.any(256 * w % 1) for w in (right, lower)):
         # With such short weights nothing is rounded, so one axis may follow the other.
         return _interpolated(x.astype(np.float32), across, down, kernels, _nearest_byte)
-    total: Array = np.float32(0)
-    x = kernels.materialize(x)
+    x, terms = kernels.materialize(x), []
     (batch, height, _, depth), lower = x.shape, lower[..., 0]
     for column, by_column in zip(columns, (1 - right, right), strict=True):
         widened = kernels.materialize(across.take(x, column).reshape(batch, height, -1))
         for row, by_row in zip(rows, (1 - lower, lower), strict=True):
-            corner = down.take(widened, row).astype(np.float32)
-            total = total + unfused(unfused(corner * by_row) * by_column.repeat(depth))
-    resized = kernels.materialize(_nearest_byte(total))
+            corner, along = down.take(widened, row).astype(np.float32), by_column.repeat(depth)
+            if joins_weights:
+                terms.append(unfused(corner * unfused(by_row * along)))
+            else:
+                terms.append(unfused(unfused(corner * by_row) * along))
+    in_order = terms[::2] + terms[1::2] if joins_weights else terms
+    resized = kernels.materialize(_nearest_byte(total(in_order)))
     return resized.reshape(batch, down.new_size, across.new_size, depth)
 
 

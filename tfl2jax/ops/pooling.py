@@ -10,6 +10,7 @@ from tfl2jax.arrays import Array, extremes
 from tfl2jax.kernels import Kernels, Window
 from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import op
+from tfl2jax.ops.schemes import may_be_empty
 from tfl2jax.quant import Output, floats
 from tfl2jax.quant.rounding import uniform
 
@@ -32,12 +33,14 @@ def _per_cell(sums: Array, x: Array, window: Window) -> Array:
 
 
 @op("AVERAGE_POOL_2D", "float32 -> float32", facts=PER_SAMPLE)
+@may_be_empty
 def average_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     sums = kernels.pool(x, window, lax.add, np.float32(0))
     return to.saturate(_per_cell(sums, x, window))
 
 
 @op("AVERAGE_POOL_2D", "T -> T", T="int8 uint8 int16", raw=True, facts=PER_SAMPLE)
+@may_be_empty
 def average_pool_of_codes(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     sums, cells = kernels.pool(x, window, lax.add, np.int32(0)), _cells_inside(x, window)
     means = jnp.sign(sums) * ((abs(sums) + cells // 2) // cells)
@@ -45,6 +48,7 @@ def average_pool_of_codes(x: Array, *, window: Window, kernels: Kernels, to: Out
 
 
 @op("MAX_POOL_2D", "T -> T", T="float int8 uint8 int16", raw=True, facts=PER_SAMPLE)
+@may_be_empty
 def max_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     lowest = extremes(x.dtype)[0]
     largest = kernels.pool(floats.without_nan(x, lowest), window, lax.max, lowest)
@@ -52,6 +56,7 @@ def max_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array
 
 
 @op("L2_POOL_2D", "float32 -> float32", facts=PER_SAMPLE)
+@may_be_empty
 def l2_pool(x: Array, *, window: Window, kernels: Kernels, to: Output) -> Array:
     squares = kernels.pool(x * x, window, lax.add, np.float32(0))
     return to.saturate(jnp.sqrt(_per_cell(squares, x, window)))

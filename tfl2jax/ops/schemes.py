@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.ir import bits_of
-from tfl2jax.kernels import Factor, per_channel, unchanged
+from tfl2jax.kernels import Factor, Window, per_channel, unchanged
 from tfl2jax.ops.facts import PRODUCT
 from tfl2jax.ops.registry import F, op
 from tfl2jax.quant import Output, Quantized
@@ -55,6 +55,26 @@ def linear_op(
 
 def rearranged(x: Operand, move: Callable[[Array], Array]) -> Operand:
     return replace(x, codes=move(x.codes)) if isinstance(x, Quantized) else move(x)
+
+
+def may_be_empty(rule: F) -> F:
+    """For a windowed rule: an operand just too small for its window gives a result of no pixels."""
+
+    @functools.wraps(rule)
+    def compute(x: Operand, *others: Any, window: Window, **keywords: Any) -> Array:
+        spans = window.sized(window.size or others[0].shape[1:-1]).spans
+        lacking = [span - size for span, size in zip(spans, x.shape[1:-1], strict=False)]
+        is_empty = [
+            isinstance(n, int) and 0 < n <= s for n, s in zip(lacking, window.strides, strict=False)
+        ]
+        if window.padding != "VALID" or not any(is_empty):
+            return rule(x, *others, window=window, **keywords)
+        pads = [(0, n if flag else 0) for n, flag in zip(lacking, is_empty, strict=True)]
+        padded = rearranged(x, lambda values: jnp.pad(values, [(0, 0), *pads, (0, 0)]))
+        result = rule(padded, *others, window=window, **keywords)
+        return result[:, *(slice(0 if flag else None) for flag in is_empty)]
+
+    return cast(F, compute)
 
 
 def codes_of(x: Operand | None) -> Any:

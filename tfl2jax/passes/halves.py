@@ -19,8 +19,8 @@ def with_float32_islands(graph: Graph) -> Graph:
         return graph.tensors[index].type in HALVES
 
     for node in graph.nodes:
-        has_state = any(graph.tensors[i].is_variable and is_half(i) for i in node.operands)
-        if has_state or find_rule(graph, node) or not find_rule(widened, node):
+        rule = None if find_rule(graph, node) else find_rule(widened, node)
+        if not rule or any(map(is_half, rule.with_role(node, "state"))):
             new.add(node)
             continue
         inputs = tuple(

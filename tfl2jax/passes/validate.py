@@ -1,13 +1,14 @@
 """Refuses tensors and nodes whose description makes no sense, or asks for too much."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from tfl2jax import limits
 from tfl2jax.errors import FormatError
 from tfl2jax.ir import Graph, Module, Tensor, code_range
-from tfl2jax.ops import rules_for
+from tfl2jax.ops import find_rule, rules_for
 from tfl2jax.quant import sparse
 
 
@@ -28,7 +29,18 @@ def check_tensors(stored: Graph, graph: Graph) -> None:
     """Checks, as the file stores them, the tensors that a scheduled graph uses."""
     used = {i for n in graph.nodes for i in (*n.operands, *n.outputs, *n.intermediates)}
     for index in sorted({*used, *graph.inputs, *graph.outputs} & set(range(len(stored.tensors)))):
-        check_tensor(stored.tensors[index], index)
+        tensor = stored.tensors[index]
+        # Old converters write a scale of zero for "none".
+        if tensor.quantization == (0, 0) and not any(
+            _reads_scale(g, index) for g in (stored, graph)
+        ):
+            tensor = replace(tensor, quantization=None)
+        check_tensor(tensor, index)
+
+
+def _reads_scale(graph: Graph, index: int) -> bool:
+    users = (node for node in graph.nodes if index in (*node.inputs, *node.outputs))
+    return any(not (rule := find_rule(graph, node)) or not rule.raw for node in users)
 
 
 def check_tensor(tensor: Tensor, index: int) -> None:

@@ -14,7 +14,9 @@ def needs_64_bits(graph: Graph) -> bool:
     """Whether any 64-bit tensor has to pass through JAX. Static ones stay in NumPy."""
     values = {*graph.inputs, *(index for node in graph.nodes for index in node.outputs)}
     values = values - static_tensors(graph) | set(graph.outputs)
-    return any(graph.tensors[index].type in _WIDE_TYPES for index in values)
+    custom = (find_rule(graph, node) for node in graph.nodes if node.op.startswith("CUSTOM"))
+    is_asked_for = any(rule and rule.facts.needs_64_bits for rule in custom)
+    return is_asked_for or any(graph.tensors[index].type in _WIDE_TYPES for index in values)
 
 
 def indices(graph: Graph) -> set[int]:

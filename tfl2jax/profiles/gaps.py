@@ -14,29 +14,7 @@ def _by_op_and_scheme(*rows: tuple[str, str, str]) -> dict[tuple[str, str], str]
     }
 
 
-_OPTIMIZED = _by_op_and_scheme(
-    ("ADD", "q8", "one operand is broadcast, and is not a single value"),
-    ("DEPTHWISE_CONV_2D", "qint8", "its filter is not int8"),
-    ("DEPTHWISE_CONV_2D", "qint16", "it has no int64 bias"),
-    ("TRANSPOSE_CONV", "q8", "a stride is larger than its filter"),
-    ("TRANSPOSE_CONV", "qint16", "it has no bias"),
-    ("MEAN", "q8", "its axes are not constant"),
-    ("QUANTIZE", "qint32", "it rounds floats to int32"),
-)
-
 _GAPS = {
-    "optimized": _OPTIMIZED,
-    "xnnpack": _OPTIMIZED
-    | _by_op_and_scheme(
-        (
-            "ADD",
-            "q8",
-            f"{_OPTIMIZED['ADD', 'qint8']}, while XNNPACK declines it for having over six axes "
-            "or a scale that is not between 1/1024 and 256 times the output's",
-        ),
-        ("SUM", "q8", "its axes are not constant int32, or it has none or over six"),
-        ("RESIZE_BILINEAR", "quint8", "its size is not constant, or a stored shape is not 4-D"),
-    ),
     "micro": _by_op_and_scheme(
         ("FULLY_CONNECTED", "q", "its weights are sparse"),
         ("MUL", "q", "its output has another type than its operands"),

@@ -47,6 +47,7 @@ MICRO.add(
     "qint8",
 )
 MICRO.add("LOGISTIC TANH", "qint16")
+MICRO.add("CUSTOM:PosenetDecoderOp", "quint8")
 MICRO.add("QUANTIZE", "q qint32")
 MICRO.add("FULLY_CONNECTED", "qint8 qint16", lambda inputs, *_: not inputs[1].sparsity)
 MICRO.add("MUL", "qint8 qint16", lambda inputs, out, _: inputs[0].type == out.type)

@@ -6,17 +6,28 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array, extremes
 from tfl2jax.ir import Node, Tensor
 from tfl2jax.kernels import Kernels
-from tfl2jax.ops import binary, normalization, reductions
-from tfl2jax.ops.facts import ELEMENTWISE, PER_ROW, PER_SAMPLE, by_position
+from tfl2jax.ops import binary, images, normalization, reductions
+from tfl2jax.ops.facts import ELEMENTWISE, PER_ROW, PER_SAMPLE, Facts, by_position
 from tfl2jax.profiles.profile import Condition, Profile
 from tfl2jax.profiles.reference import has_plain_weights
-from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
+from tfl2jax.profiles.runs import runs_of
+from tfl2jax.quant import (
+    Encoding,
+    Output,
+    Quantized,
+    fixed_point,
+    floats,
+    functions,
+    rounding,
+    tables,
+)
 from tfl2jax.quant.encoding import true_divide, unfused, without_gradient
 
 OPTIMIZED = Profile("optimized")
@@ -25,7 +36,7 @@ OPTIMIZED.add(
     "ABS AVERAGE_POOL_2D BATCH_MATMUL DIV ELU EXP GELU HARD_SWISH L2_NORMALIZATION LEAKY_RELU LOG "
     "PRELU RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RSQRT SQRT SQUARED_DIFFERENCE CONCATENATION "
     "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL LSTM UNIDIRECTIONAL_SEQUENCE_LSTM SVDF "
-    "CUSTOM:TFLite_Detection_PostProcess CUSTOM:NumericVerify",
+    "CUSTOM:TFLite_Detection_PostProcess CUSTOM:NumericVerify CUSTOM:PosenetDecoderOp NEG",
     "q",
 )
 OPTIMIZED.add("ADD SUB MUL MEAN RESIZE_BILINEAR", "qint16")
@@ -46,23 +57,21 @@ def _has_bias_of(type: str) -> Condition:
     return lambda inputs, *_: inputs[-1] and inputs[-1].type == type
 
 
-def covers_its_strides(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
-    """Which kernel takes a transposed convolution that leaves gaps is not modelled."""
-    return not np.less(inputs[1].shape[1:3], [node.options[f"stride_{n}"] for n in "hw"]).any()
+def _has_narrow_sums(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
+    """Only those of a transposed convolution without zero points go to the optimized kernel."""
+    _, w, x, *bias = inputs
+    types = node.options["quantized_bias_type"].lower(), *(b.type for b in bias if b)
+    return "int32" in types and not any(np.any(Encoding.of(t).zero_point) for t in (x, w, out))
 
 
-OPTIMIZED.add("CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV", "qint16", _has_bias_of("int64"))
-OPTIMIZED.add("TRANSPOSE_CONV", "qint16", _has_bias_of("int32"), narrow=rounding.twice_up)
-OPTIMIZED.add("TRANSPOSE_CONV", "q8", covers_its_strides, narrow=rounding.twice_up)
+OPTIMIZED.add("CONV_2D", "qint16", _has_bias_of("int64"))
+OPTIMIZED.add("TRANSPOSE_CONV", "qint16", _has_narrow_sums, narrow=rounding.twice_up)
+OPTIMIZED.add("DEPTHWISE_CONV_2D TRANSPOSE_CONV", "qint16")
+OPTIMIZED.add("TRANSPOSE_CONV", "q8", narrow=rounding.twice_up)
 OPTIMIZED.add("CONV_2D", "q", _is_grouped)
 OPTIMIZED.add("DEPTHWISE_CONV_2D", "quint8")
 OPTIMIZED.add("CONV_2D", "q", narrow=rounding.twice_up)
-OPTIMIZED.add(
-    "DEPTHWISE_CONV_2D",
-    "qint8",
-    lambda inputs, *_: inputs[1].type == "int8",
-    narrow=rounding.twice_up,
-)
+OPTIMIZED.add("DEPTHWISE_CONV_2D", "qint8", narrow=rounding.twice_up)
 OPTIMIZED.add("FULLY_CONNECTED", "q", lambda inputs, *_: not has_plain_weights(inputs))
 OPTIMIZED.add(
     "FULLY_CONNECTED",
@@ -80,18 +89,19 @@ OPTIMIZED.add(
 
 
 def _is_one_run(inputs: Sequence[Any], *_: object) -> bool:
-    """Other broadcasts go in several runs, each with values left over."""
     a, b = (tensor.shape for tensor in inputs)
     return bool(a == b or 1 in (math.prod(a), math.prod(b)))
 
 
+@OPTIMIZED.overrides("ADD", "q8", facts=Facts(elementwise=True, lanes=16))
 @OPTIMIZED.overrides("ADD", "q8", _is_one_run, facts=by_position(16))
 def add(a: Quantized, b: Quantized, *, to: Output) -> Array:
     """Vector code brings each operand to the common scale with one rounding, or by truncating."""
     common = 2 * max(a.scale, b.scale)
-    # Only a free batch makes more than one run: one for each sample, against the same operand.
-    is_by_sample = a.shape != b.shape and a.shape[1:] == b.shape[1:] and math.prod(a.shape[1:]) != 1
-    rounds = a.codes.dtype == np.int8 and (a.shape == b.shape or is_by_sample)
+    one_by_one = binary.add_on_one_scale(a, b, combine=operator.add, to=to)
+    if not (runs := runs_of(a.shape, b.shape)):
+        return one_by_one
+    rounds = a.codes.dtype == np.int8 and runs.is_paired
 
     def term(x: Quantized) -> Array:
         mantissa, exponent = fixed_point.split_multiplier(x.scale / common)
@@ -100,9 +110,8 @@ def add(a: Quantized, b: Quantized, *, to: Output) -> Array:
         shifted = x.steps << (20 + exponent) if exponent >= -20 else x.steps >> (-20 - exponent)
         return fixed_point.multiply(shifted, mantissa)
 
-    one_by_one = binary.add_on_one_scale(a, b, combine=operator.add, to=to)
     vectorized = to.codes(term(a) + term(b), common / 2**20)
-    return fixed_point.in_vectors(16 if rounds else 8, vectorized, one_by_one, int(is_by_sample))
+    return fixed_point.in_vectors(16 if rounds else 8, vectorized, one_by_one, runs.first_axis)
 
 
 def _reads(*types: str) -> Condition:
@@ -112,18 +121,31 @@ def _reads(*types: str) -> Condition:
 OPTIMIZED.add("SOFTMAX", "qint16", _reads("int16"))
 
 
+def _exponentials(x: Quantized, beta: float) -> Array:
+    logits = np.float32(-x.scale) * np.float32(beta) * np.arange(256, dtype=np.float32)
+    return jnp.asarray(tables.look_up(tables.in_c("expf")(logits), normalization.below_top(x)))
+
+
 @OPTIMIZED.overrides("SOFTMAX", "q", _reads("int8", "uint8"), facts=PER_ROW)
 def softmax(x: Quantized, *, beta: float, out: Encoding, kernels: Kernels) -> Array:
     """In float32, whose rounding makes the order of the sum matter."""
-    table = tables.in_c("expf")(
-        np.float32(-x.scale) * np.float32(beta) * np.arange(256, dtype=np.float32)
-    )
-    weights = jnp.asarray(tables.look_up(table, normalization.below_top(x)))
+    weights = _exponentials(x, beta)
     total = kernels.sum_in_order(weights)
     shares = unfused(weights * true_divide(np.float32(1), total * np.float32(out.scale))[..., None])
     if out.dtype == np.uint8:
         return (shares + 0.5).clip(0, 255).astype(np.uint8)
     return out.codes(fixed_point.round_away(shares).astype(np.int32))
+
+
+@OPTIMIZED.overrides("LOG_SOFTMAX", "q8", facts=PER_ROW)
+def log_softmax(x: Quantized, *, kernels: Kernels, to: Output) -> Array:
+    total = kernels.sum_in_order(_exponentials(x, beta=1))[..., None]
+    with jax.enable_x64(True):
+        log_total = floats.narrowed(jnp.log(total.astype(np.float64)), total.dtype)
+    codes, scale = x.codes.astype(np.float32), np.float32(x.scale)
+    offset = unfused(codes.max(axis=-1, keepdims=True) * scale) + log_total
+    steps = jnp.rint(unfused(codes * (16 * scale)) - 16 * offset).astype(np.int32)
+    return to.codes_from_nominal(steps, 1 / 16, to.encoding.limits()[1])
 
 
 def _in_q3_12(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
@@ -142,15 +164,11 @@ def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
 OPTIMIZED.add("LOGISTIC TANH", "q")
 
 
-def _pools_an_image(inputs: Sequence[Any], _: Tensor, node: Node) -> bool:
-    x, axes = inputs
-    is_spatial = axes.data is not None and set(axes.data.ravel() % 4) == {1, 2}
-    return bool(node.options["keep_dims"] and len(x.shape) == 4 and is_spatial)
-
-
-@OPTIMIZED.overrides("MEAN", "q8", _pools_an_image, facts=PER_SAMPLE)
-def mean(x: Quantized, _: Array, *, kernels: Kernels, out: Encoding) -> Array:
-    """The bare codes' sum is rescaled, and the zero point's share is rounded by itself."""
+@OPTIMIZED.overrides("MEAN", "q8", facts=PER_SAMPLE)
+def mean(x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, out: Encoding) -> Array:
+    """For an image, the bare codes' sum is rescaled, and the zero point's share rounded apart."""
+    if not (keep_dims and len(x.shape) == 4 and reductions.resolve_axes(axes, 4) == (1, 2)):
+        return reductions.mean_quantized(x, axes, keep_dims=keep_dims, kernels=kernels, out=out)
     scale, out_scale = np.float32(x.scale), np.float32(out.scale)
     sums = reductions.total_of_codes(x, (1, 2), True, kernels)
     ratio = scale / (np.float32(x.shape[1] * x.shape[2]) * out_scale)
@@ -160,8 +178,29 @@ def mean(x: Quantized, _: Array, *, kernels: Kernels, out: Encoding) -> Array:
     return out.codes(jnp.where(is_in_vector, up, away) - int(share))
 
 
-OPTIMIZED.add("MEAN", "q8", lambda inputs, *_: inputs[1].is_constant)
+@OPTIMIZED.overrides("SUM", "q", facts=PER_SAMPLE)
+def total(x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, out: Encoding) -> Array:
+    resolved = reductions.resolve_axes(axes, len(x.shape))
+    scale = np.float32(x.scale) / np.float32(out.scale)
+    count = np.float32(math.prod(x.shape[axis] for axis in resolved))
+    sums = reductions.total_of_codes(x, resolved, keep_dims, kernels).astype(np.float32)
+    real = unfused(sums * scale) + np.float32(-x.zero_point) * scale * count
+    return out.codes(fixed_point.round_away(real.clip(-(2.0**20), 2.0**20)).astype(np.int32))
+
+
+@OPTIMIZED.overrides("REDUCE_PROD", "q", facts=PER_SAMPLE)
+def product(x: Quantized, axes: Array, *, keep_dims: bool, out: Encoding) -> Array:
+    """Over nothing but axes of size 1 it copies the codes, whatever the scales."""
+    resolved = reductions.resolve_axes(axes, len(x.shape))
+    if all(x.shape[axis] == 1 for axis in resolved):
+        return x.codes if keep_dims else x.codes.squeeze(resolved)
+    return reductions.product_quantized(x, axes, keep_dims=keep_dims, out=out)
+
+
 OPTIMIZED.add("RESIZE_BILINEAR", "qint8")
+OPTIMIZED.overrides("RESIZE_BILINEAR", "quint8", facts=PER_SAMPLE, joins_weights=True)(
+    images.resize_bilinear_unsigned
+)
 
 
 @OPTIMIZED.overrides("QUANTIZE", "q8", _reads("int8", "uint8"), facts=by_position(16))
@@ -184,11 +223,7 @@ def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
     return fixed_point.in_vectors(8, out.codes(steps), one_by_one)
 
 
-OPTIMIZED.add(
-    "QUANTIZE",
-    "q qint32",
-    lambda inputs, out, _: inputs[0].type != "float32" or Encoding.of(out).axis is not None,
-)
+OPTIMIZED.add("QUANTIZE", "q qint2 qint4 quint4 qint32")
 
 
 @OPTIMIZED.overrides(

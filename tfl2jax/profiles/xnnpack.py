@@ -17,7 +17,7 @@ from tfl2jax.kernels import Kernels
 from tfl2jax.ops import images, products, reductions
 from tfl2jax.ops.facts import ELEMENTWISE, PER_SAMPLE, PRODUCT, TABULATED
 from tfl2jax.ops.schemes import WeightedSum
-from tfl2jax.profiles.optimized import OPTIMIZED, covers_its_strides
+from tfl2jax.profiles.optimized import OPTIMIZED
 from tfl2jax.profiles.profile import Profile
 from tfl2jax.quant import Blocks, Conventions, Encoding, Output, Quantized, hybrid, rounding, tables
 from tfl2jax.quant.encoding import unfused, without_gradient
@@ -43,6 +43,11 @@ def _can_pack(constants: Sequence[Tensor | None]) -> bool:
     )
 
 
+def _pads_gaps(w: Tensor, node: Node) -> bool:
+    strides = [node.options[f"stride_{axis}"] for axis in "hw"]
+    return node.options["padding"] == "SAME" and any(map(operator.lt, w.shape[1:3], strides))
+
+
 def _takes_convolution(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
     is_transposed, is_depthwise = node.op == "TRANSPOSE_CONV", node.op == "DEPTHWISE_CONV_2D"
     x, w, *bias = (inputs[2], inputs[1], *inputs[3:]) if is_transposed else inputs
@@ -56,7 +61,7 @@ def _takes_convolution(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
         )
         and multiplier > 0
         and w.shape[-1] % multiplier == 0
-        and (not is_transposed or (inputs[0].is_constant and covers_its_strides(inputs, out, node)))
+        and (not is_transposed or (inputs[0].is_constant and not _pads_gaps(w, node)))
     )
 
 
