@@ -12,6 +12,7 @@ HEADING = "| Op | Plain | Quantized | Hybrid weights |\n|---|---|---|---|\n"
 def main_slot(rule):
     """The operand that carries an op's data, as opposed to its weights, sizes and indices."""
     data = [slot for slot in rule.inputs if slot.role not in ("static", "bias")]
+    data = [slot for slot in data if slot.kinds != {"resource"}] or data
     preferred = [slot for slot in data if slot.variable] + [s for s in data if not s.channel_axis]
     return next(iter([*preferred, *data, *rule.outputs]), None)
 
@@ -21,7 +22,7 @@ def spelled(types):
     for group, word in (("any", "any"), ("float", "floats"), ("integer", "integers")):
         if expanded(group) <= types:
             words, types = [*words, word], types - expanded(group)
-    return ", ".join(words + [name for name in (*DTYPES, "resource") if name in types])
+    return ", ".join(words + [name for name in (*DTYPES, "string", "resource") if name in types])
 
 
 def line(op):

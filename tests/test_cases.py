@@ -79,10 +79,6 @@ def test_case(archive, name, entry, backend, unpack):
 @pytest.mark.parametrize(("archive", "name", "entry"), cases("nnapi"))
 def test_nnapi_case(archive, name, entry, unpack, oracle):
     file, inputs, expected = unpack(archive, name, entry)
-    if "LSH_PROJECTION" in entry["ops"]:
-        with pytest.raises(tfl2jax.UnsupportedError, match="LSH_PROJECTION"):
-            tfl2jax.load(file)
-        return
     outputs = checked_outputs(tfl2jax.load(file), inputs, expected, entry)
     if entry["litert_agrees"] and entry["dtype"] in ("int8", "uint8", "int16"):
         assert_agree(outputs, oracle.run(file, [inputs])[0], exact=True)

@@ -6,10 +6,19 @@ import os
 import sys
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 from building import Net, file_of
-from checking import CORPUS, DIGITS, assert_equal, needs_shared, output_of, start_python
+from checking import (
+    CORPUS,
+    DIGITS,
+    assert_agree,
+    assert_equal,
+    needs_shared,
+    output_of,
+    start_python,
+)
 from PIL import Image
 from test_state import running_total
 
@@ -291,3 +300,12 @@ def test_a_picture_keeps_its_own_size_where_the_input_s_is_free(command, tmp_pat
     assert np.load("y.npy")[:, 1:3].tolist() == [[2, 3], [7, 5], [2, 3]]
     ragged = command("run", copier((1, None, None, 1)), "a.png", "b.png", status=2)
     assert "sample 1 has the shape [7, 5, 1]" in ragged
+
+
+@needs_shared
+def test_a_dilated_convolution_of_free_size_is_exported(command, tmp_path):
+    command("export", path := CORPUS / "ops" / "support_dilated_conv.tflite", "-o", "dilated.jax")
+    exported = jax.export.deserialize(bytearray((tmp_path / "dilated.jax").read_bytes()))
+    for shape in ((2, 13, 18, 3), (1, 1, 7, 3)):
+        x = np.random.default_rng(0).random(shape, np.float32)
+        assert_agree(exported.call(x), [tfl2jax.load(path).predict(x)])

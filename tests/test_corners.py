@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from building import Net, file_of
 from checking import assert_agree, assert_equal
-from generators import GENERATORS, Draw, seeds
+from generators import GENERATORS, ORACLES, Draw, seeds, subgraphs
 from generators.corners import CORNERS, cornered, with_constant_inputs, with_zero_points
 from generators.drawing import Case, Operand, constant
 from generators.subgraphs import applying
@@ -76,7 +76,7 @@ FLOAT_KEYS = [key for key in GENERATORS if computes_on_floats(key)]
 def test_op_equals_its_runtime_on_special_values(runtime, key, oracle):
     op, kind, _ = key
     corners = [c for c in CORNERS if not any(n in op for n in NOT_FOLLOWED.get(c, "").split())]
-    if runtime == "micro":
+    if ORACLES.get(op, runtime) == "micro":
         pytest.importorskip("tflite_micro")
     if runtime == "xnnpack":  # What it makes of a NaN depends on the processor.
         corners = ["zero", "tied"] if "CONV" in op or "POOL" in op else ["infinite"]
@@ -97,7 +97,7 @@ def test_op_equals_its_runtime_on_special_values(runtime, key, oracle):
         file = case.file(op)
         if runtime == "micro":
             file = case.file(op, [y.shape for y in oracle.run(file, case.calls[:1])[0]])
-        kernels = "optimized" if op == "LOCAL_RESPONSE_NORMALIZATION" else runtime
+        kernels = ORACLES.get(op, runtime)
         model = tfl2jax.load(file, arithmetic=runtime)
         for inputs, expected in zip(calls, oracle.run(file, calls, runtime=kernels), strict=True):
             assert_alike(first_step(model, inputs), expected)
@@ -341,3 +341,37 @@ def test_a_hybrid_row_with_a_nan_or_an_infinity_is_nan():
     x, w = floats([[1, NAN], [INF, 1], [127, 1]]), constant([[2, 3]], "int8", (1.0, 0))
     model = tfl2jax.load(Case([x, w, None], FLOAT).file("FULLY_CONNECTED"))
     assert_equal(model(x.value), np.float32([[NAN], [NAN], [257]]))
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("kind", ["float32", "int32"])
+def test_a_scatter_whose_region_is_a_plain_add(kind, shape):
+    case = subgraphs.scatter_windows(Draw(0, "", kind))
+    case.subgraphs = [subgraphs.applying("ADD", case.operands[0], shape)]
+    model, (x, rows, updates) = tfl2jax.load(case.file("STABLEHLO_SCATTER")), case.inputs
+    rows[0], expected = rows[1], x.copy()
+    np.add.at(expected, rows[:, 0], updates)
+    assert_agree(model(x, rows, updates), [expected])
+    assert_agree(model.predict(x[None], rows[None], updates[None])[0], [expected])
+
+
+@pytest.mark.parametrize("op", ["CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D"])
+def test_an_operand_just_too_small_for_its_window_gives_no_pixels(op, oracle):
+    weights = [constant(np.ones((1, 3, 3, 1)), "float32"), constant([0], "float32")] * (
+        "CONV" in op
+    )
+    options = {"stride_h": 1, "stride_w": 1, "padding": "VALID"}
+    options |= {} if weights else {"filter_height": 3, "filter_width": 3}
+    assert_follows(oracle, op, Case([floats(np.ones((1, 2, 5, 1))), *weights], FLOAT, **options))
+
+
+def test_sizes_that_are_both_stored_and_computed_are_the_computed_ones():
+    net = Net()
+    x, sizes = net.input(shape=(2, 3)), net.constant([6, 1], "int32")
+    net.node(
+        "REVERSE_V2",
+        [net.add("SHAPE", x, type="int32", out_type="INT32"), net.constant([0], "int32")],
+        [sizes],
+    )
+    model = tfl2jax.load(file_of(net.returning(net.add("RESHAPE", x, sizes))))
+    assert model(np.ones((2, 3))).shape == (3, 2)

@@ -19,14 +19,10 @@ from tfl2jax.testing.parity import as_tuple
 pytestmark = [needs_shared, pytest.mark.exhaustive]
 
 REFUSED = {
-    "micro_speech_audio_preprocessor_int8": "SignalWindow",
     "one_while_000": "BatchMatMulV2",
     "litert_custom_sinh": "Sinh",
     "litert_max_unpooling_2d": "LiteRtMaxUnpooling2D",
     "litert_multi_add_flex": "FlexAddV2",
-    "litert_gather_string": "string",
-    "litert_string_input_model_with_signature": "string",
-    "litert_while_op_with_forwarding_input": "string",
     "litert_add_quantized": "ADD",
     "litert_add_quantized_int8": "ADD",
 }

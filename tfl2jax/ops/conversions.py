@@ -34,7 +34,9 @@ def dequantize(x: Quantized | Blocks) -> Array:
     return x.real
 
 
-@op("DEQUANTIZE", "float16|bfloat16|float8_e4m3fn|float8_e5m2 -> float32", facts=ELEMENTWISE)
+@op(
+    "DEQUANTIZE", "float16|bfloat16|float8_e4m3fn|float8_e5m2 -> float32|float16", facts=ELEMENTWISE
+)
 @op(
     "CAST",
     "any -> any",

@@ -3,6 +3,7 @@
 import math
 import operator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -70,10 +71,15 @@ def batch_to_space(x: Array, block: Array, crops: Array, *, xp: Namespace) -> Ar
     split = xp.moveaxis(
         x.reshape(*sizes, batch, *x.shape[1:]), range(rank), range(2, 2 * rank + 1, 2)
     )
-    kept = (
-        slice(front, n - back) for n, (front, back) in zip(spatial, crops.tolist(), strict=True)
-    )
-    return split.reshape(batch, *spatial, *x.shape[1 + rank :])[:, *kept]
+    whole = split.reshape(batch, *spatial, *x.shape[1 + rank :])
+    for axis, (size, (front, back)) in enumerate(zip(spatial, crops.tolist(), strict=True), 1):
+        if isinstance(size - front - back, int):
+            whole = whole[*[slice(None)] * axis, front : size - back]
+        else:  # JAX cannot tell that a symbolic slice lies inside, or that the axis is not empty.
+            kept = jnp.arange(jax.core.max_dim(size - front - back, 0), dtype=np.int32)
+            longer = jnp.pad(whole, [(0, int(n == axis)) for n in range(whole.ndim)])
+            whole = jnp.take(longer, kept + front, axis, mode="clip")
+    return whole
 
 
 @moves("MATRIX_DIAG", "T -> T")

@@ -46,8 +46,9 @@ class _Maps(NamedTuple):
         return points.clip(0, np.float32(self.logits.shape[:2]) - 1)
 
     def shifted(self, points: Array, offsets: Array, channels: Array, count: int) -> Array:
-        along = [_sampled(offsets, points, channels + n) for n in (0, count)]
-        return self.inside(points + jnp.stack(along, -1))
+        return self.inside(
+            points + _sampled(offsets, points, jnp.stack([channels, channels + count])).T
+        )
 
     def pose_from(self, root: Array, start: Array) -> tuple[Array, Array]:
         """The keypoints and their scores. Each is found from its neighbour towards the root."""
@@ -68,12 +69,15 @@ class _Maps(NamedTuple):
 
 
 def _sampled(values: Array, points: Array, channels: Array) -> Array:
-    (top, left), (bottom, right) = (way(points).astype(np.int32).T for way in (jnp.floor, jnp.ceil))
-    down, across = (points - jnp.floor(points)).T
-    upper, lower = (
-        (1 - across) * values[row, left, channels] + across * values[row, right, channels]
-        for row in (top, bottom)
+    """Between the four cells around each point, of which `channels` has one a column."""
+    _, width, depth = values.shape
+    rows, columns = (
+        jnp.stack([jnp.floor(points), jnp.ceil(points)]).astype(np.int32).transpose(2, 0, 1)
     )
+    places = (rows[:, None] * width + columns) * depth + channels[..., None, None, :]
+    corners, (down, across) = values.ravel().take(places, mode="clip"), (points % 1).T
+    left, right = jnp.unstack(corners, axis=-2)
+    upper, lower = jnp.unstack((1 - across) * left + across * right, axis=-2)
     return (1 - down) * upper + down * lower
 
 

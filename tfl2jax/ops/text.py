@@ -11,6 +11,7 @@ from tfl2jax import limits
 from tfl2jax.arrays import Array
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Node
+from tfl2jax.ops.facts import ELEMENTWISE
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding
 
@@ -38,8 +39,8 @@ def _table(tables: Tables, handle: str) -> Mapping[Any, Any]:
     return tables[handle]()
 
 
-@op("HASHTABLE_FIND", "data resource, data string, data int64 -> int64")
-@op("HASHTABLE_FIND", "data resource, data int64, data string -> string")
+@op("HASHTABLE_FIND", "data resource, data string, data int64 -> int64", facts=ELEMENTWISE)
+@op("HASHTABLE_FIND", "data resource, data int64, data string -> string", facts=ELEMENTWISE)
 def find(handle: str, keys: Array, default: Array, *, tables: Tables, out: Encoding) -> Array:
     table, missing = _table(tables, handle), np.ravel(default).tolist()[0]
     found = [table.get(key, missing) for key in keys.ravel().tolist()]

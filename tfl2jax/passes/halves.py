@@ -13,14 +13,20 @@ from tfl2jax.passes.builder import Builder
 def with_float32_islands(graph: Graph) -> Graph:
     if not any(tensor.type in HALVES for tensor in graph.tensors):
         return graph
-    new, widened = Builder(graph), _widened(graph)
+    wide = widened(graph)
+    rules = {
+        node: None if find_rule(graph, node) else find_rule(wide, node) for node in graph.nodes
+    }
+    # The state of a recurrent op stays wide from call to call.
+    kept = {i for node, rule in rules.items() if rule for i in rule.with_role(node, "state")}
+    tensors = (wide.tensors[i] if i in kept else x for i, x in enumerate(graph.tensors))
+    new = Builder(graph := replace(graph, tensors=tuple(tensors)))
 
     def is_half(index: int) -> bool:
         return graph.tensors[index].type in HALVES
 
     for node in graph.nodes:
-        rule = None if find_rule(graph, node) else find_rule(widened, node)
-        if not rule or any(map(is_half, rule.with_role(node, "state"))):
+        if not rules[node]:
             new.add(node)
             continue
         inputs = tuple(
@@ -29,12 +35,12 @@ def with_float32_islands(graph: Graph) -> Graph:
         )
         outputs = tuple(new.float_twin(i) if is_half(i) else i for i in node.outputs)
         new.add(replace(node, inputs=inputs, outputs=outputs))
-        for wide, index in zip(outputs, node.outputs, strict=True):
-            if wide != index:
-                new.add(Node("CAST", (wide,), (index,), index=node.index))
+        for exact, index in zip(outputs, node.outputs, strict=True):
+            if exact != index:
+                new.add(Node("CAST", (exact,), (index,), index=node.index))
     return new.graph()
 
 
-def _widened(graph: Graph) -> Graph:
+def widened(graph: Graph) -> Graph:
     tensors = (replace(x, type="float32") if x.type in HALVES else x for x in graph.tensors)
     return replace(graph, tensors=tuple(tensors))

@@ -15,8 +15,20 @@ _HYBRID_OPS = ("CONV_2D", "FULLY_CONNECTED", "SVDF", "RNN", "LSTM")
 
 def rewrite(graph: Graph) -> Graph:
     writers = {index: node for node in graph.nodes for index in node.outputs}
-    nodes = (_as_list_write(graph, writers, node) or node for node in graph.nodes)
-    return replace(graph, nodes=tuple(map(with_zeroed_options, nodes)))
+    plain = (_as_list_write(graph, writers, node) or node for node in graph.nodes)
+    nodes = tuple(map(with_zeroed_options, plain))
+    return replace(graph, tensors=_without_stale_values(graph), nodes=nodes)
+
+
+def _without_stale_values(graph: Graph) -> tuple[Tensor, ...]:
+    """onnx2tf leaves a value in some tensors that are computed before anything reads them."""
+    tensors, read = list(graph.tensors), set(graph.inputs)
+    for node in graph.nodes:
+        read.update(node.operands)
+        for index in set(node.outputs) - read:
+            if tensors[index].data is not None and tensors[index].type in ("int32", "int64"):
+                tensors[index] = replace(tensors[index], data=None)
+    return tuple(tensors)
 
 
 def _as_list_write(graph: Graph, writers: dict[int, Node], node: Node) -> Node | None:

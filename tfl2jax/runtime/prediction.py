@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from tfl2jax.calling import datasets
 from tfl2jax.errors import InputError
-from tfl2jax.runtime import chunks
+from tfl2jax.runtime import chunks, lookups
 from tfl2jax.runtime.chunks import Arrays
 from tfl2jax.runtime.runner import Runner
 
@@ -31,21 +31,25 @@ class Prediction:
             raise InputError(datasets.NEEDS_THE_HOST)
         if batch_size is not None and not (isinstance(batch_size, Integral) and batch_size > 0):
             raise InputError(f"batch_size must be a positive integer or None, not {batch_size!r}.")
-        self._plan, self._direct = runner.plan, runner.direct
+        self._plan, self._look_up = runner.plan, lookups.in_front_of(runner)
+        self._direct = (self._look_up.rest if self._look_up else runner).direct
         self._data = datasets.data_set(runner.plan, positional, named)
         self._batch_size, self._progress = batch_size, progress
 
     def joined(self) -> Arrays:
         parts = itertools.chain.from_iterable(self._results())
         outputs = chunks.concatenate(self._plan, parts, self._data.count)
-        return outputs or chunks.map_batch(self._direct, self._data.empty())
+        return outputs or chunks.map_batch(self._direct, self._prepared(self._data.empty()))
 
     def batch_by_batch(self) -> Iterator[Arrays]:
         return (chunks.concatenate(self._plan, parts) for parts in self._results())
 
     def _results(self) -> Iterator[list[Arrays]]:
-        results = chunks.map_batches(self._direct, self._batches())
+        results = chunks.map_batches(self._direct, map(self._prepared, self._batches()))
         return _with_progress(results, self._data.count, self._progress)
+
+    def _prepared(self, batch: datasets.Batch) -> datasets.Batch:
+        return self._look_up(batch) if self._look_up else batch
 
     def _batches(self) -> Iterator[datasets.Batch]:
         size, data = self._batch_size, self._data
@@ -53,7 +57,7 @@ class Prediction:
             for batch in data:
                 yield from datasets.split(batch, size or datasets.count_of(batch) or 1)
         elif data.count:
-            size = size or chunks.batch_size(self._direct, data.read(0, 1))
+            size = size or chunks.batch_size(self._direct, self._prepared(data.read(0, 1)))
             for start in range(0, data.count, size):
                 yield data.read(start, start + size)
 

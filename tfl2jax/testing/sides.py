@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from tfl2jax import formats
 from tfl2jax.api.model import Model, plan_of, sibling_of
-from tfl2jax.errors import InputError
+from tfl2jax.errors import InputError, UnsupportedError
 from tfl2jax.ir import Graph, Module
-from tfl2jax.testing import probes
+from tfl2jax.passes import halves
+from tfl2jax.testing import parity, probes
 from tfl2jax.testing.oracle import MODELLED_VERSION, Oracle, OracleError
 from tfl2jax.testing.probed import Probed, Trace
 from tfl2jax.testing.running import ONE_BY_ONE, Arrays, Call, in_forms_of
@@ -70,6 +71,25 @@ class Runtime:
         for kernels in self._others if self.probed.kind == "float" else ():
             with contextlib.suppress(OracleError):
                 yield self.tensors(self.probed.outputs, calls, kernels)
+        if self.probed.tolerance > parity.FLOAT_TOLERANCE:
+            with contextlib.suppress(OracleError, UnsupportedError):
+                yield self._in_float32(calls)
+
+    def _in_float32(self, calls: Sequence[Call]) -> Sequence[Arrays]:
+        """Only one kernel set runs most graphs of 16-bit floats, so this stands for another."""
+        probed = self.probed
+        module = probes.exposed(probed.module, probed.entry, probed.outputs).mapped(halves.widened)
+        wide = Probed(
+            probed.variant(formats.read(formats.write(module)), probed.arithmetic, probed.entry)
+        )
+        inputs = [
+            [
+                x if x is None else x.astype(spec.dtype)
+                for x, spec in zip(call, wide.model.inputs, strict=True)
+            ]
+            for call in calls
+        ]
+        return Runtime(wide, self.oracle, self.kernels).tensors(wide.outputs, inputs)
 
     def others_alone(self, call: Call, fed: Trace) -> Iterator[Trace]:
         """Each op by itself in the other kernel sets, whose gap is a float op's allowance."""
