@@ -79,7 +79,7 @@ class Expander:
 def _encoded_parts(graph: Graph, node: Node) -> list[tuple[Raw, Raw]]:
     if node.op != DECODE or len(node.inputs) != 2 * len(node.outputs):
         return []
-    stored = [tensor and tensor.data for tensor in graph.tensors_of(node)[0]]
+    stored = [tensor.data if tensor else None for tensor in graph.tensors_of(node)[0]]
     raw = [x.ravel().view(np.uint8) for x in stored if x is not None and x.dtype != object]
     is_known = len(raw) == len(stored) and all(
         len(x) >= _HEADER_BYTES and x[_KIND] < len(_DECODERS) and x[_VERSION] == 1
@@ -103,7 +103,7 @@ def _fields(codes: Raw, count: int, bits: int) -> Raw:
 
 
 def _whole(values: Raw, dtype: Any) -> NDArray[Any]:
-    return values[: len(values) - len(values) % np.dtype(dtype).itemsize].view(dtype)
+    return np.frombuffer(values, dtype, len(values) // np.dtype(dtype).itemsize)
 
 
 def _from_tables(tensor: Tensor, codes: Raw, values: Raw, bits: int, share: int) -> NDArray[Any]:

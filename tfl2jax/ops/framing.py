@@ -52,7 +52,8 @@ def cut_frames(
     length, needed = x.shape[-1], 0 if prefill else earlier.shape[-1]
     if frame_step < 1 or length % frame_step:
         raise InputError(f"it takes whole steps of {frame_step} samples")
-    samples, starts = jnp.concatenate([earlier, x], -1), np.arange(0, length, frame_step, np.int32)
+    samples = jnp.concatenate([earlier, x], -1)
+    starts = np.arange(0, length, frame_step, dtype=np.int32)
     frames = samples[..., starts[:, None] + np.arange(frame_size)]
     is_valid = seen + starts >= needed
     frames = jnp.where(is_valid[:, None], frames, 0)

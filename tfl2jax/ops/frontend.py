@@ -89,8 +89,9 @@ def filter_bank(
 ) -> Array:
     """A channel is the rising half of one band and the falling half of the next."""
     bands = slice(num_channels + 1)
-    limits.check_result((len(widths), int(widths.max())), np.dtype(np.uint64))
-    offsets = np.arange(widths.max())
+    widest = int(widths.max())
+    limits.check_result((len(widths), widest), np.dtype(np.uint64))
+    offsets = np.arange(widest)
     is_inside = offsets < widths[bands, None]
     bins, places = ((x[bands, None] + offsets) * is_inside for x in (first_bins, first_weights))
     if not 0 <= min(bins.min(), places.min()) <= bins.max() < len(energies):

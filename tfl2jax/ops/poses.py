@@ -27,7 +27,7 @@ def _arrivals(root: int) -> Array:
     edges[_OUTER] = np.arange(_EDGES)
     while root:
         (edge,) = np.flatnonzero(root == _OUTER)
-        root = _INNER[edge]
+        root = int(_INNER[edge])
         edges[root] = _EDGES + edge
     return edges
 
@@ -147,7 +147,7 @@ def _greedy_poses(
         )
 
     blank = jnp.zeros((most, _KEYPOINTS, 2), np.float32)
-    start = (
+    start: tuple[Array, ...] = (
         (logits >= least) & (logits >= peaks) & (logits > -np.inf),
         blank,
         blank[..., 0],

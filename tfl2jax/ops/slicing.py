@@ -151,7 +151,7 @@ def strided_slice(
     require: Require,
 ) -> Array:
     """With `offset`, `end` counts from wherever the slice starts."""
-    starts, stops = (list(v) if is_traced(v) else v.tolist() for v in (begin, end))
+    starts, stops = (list[Any](v if is_traced(v) else v.tolist()) for v in (begin, end))
     sizes = _sizes_by_entry(x.shape, strides.size, ellipsis_mask, new_axis_mask)
     index: list[Any] = []
     lengths: list[Any] = []
