@@ -2,7 +2,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tfl2jax import backends
+from tfl2jax import backends, cli
 from tfl2jax.codegen import regions, targets
 from tfl2jax.testing.oracle import Oracle
 
@@ -58,3 +58,16 @@ def oracle():
 def _forget_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs in an empty folder, checks the exit status, and gives what was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        actual, printed = cli.main(list(map(str, arguments))), "".join(capsys.readouterr())
+        assert actual == status, printed
+        return printed
+
+    return run

@@ -24,24 +24,12 @@ from test_state import running_total
 
 import tfl2jax
 from tfl2jax import cli, ir
-from tfl2jax.cli import arrays, pictures, reading
+from tfl2jax.cli import arrays
+from tfl2jax.media import pictures
 from tfl2jax.testing import samples
 
 RAMP = 4 * np.arange(64, dtype=np.uint8).reshape(8, 8)
 NUMBERS = "zero one two three four five six seven eight nine".split()
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    """Runs in an empty folder, checks the exit status, and gives what was printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        actual, printed = cli.main(list(map(str, arguments))), "".join(capsys.readouterr())
-        assert actual == status, printed
-        return printed
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -241,14 +229,6 @@ def test_an_archive_s_names_are_not_dropped_silently(command, two_by_two):
     assert "Taking 'left', 'right' in that order" in command("run", two_by_two, "in.npz")
     np.savez("in.npz", a=np.float32([1, 2]), b=np.float32([5, 5]))
     assert "second time" in command("run", two_by_two, "in.npz", "in.npz", status=2)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\r", " \r\n"])
-def test_labels_as_editors_save_them(encoding, newline, tmp_path):
-    labels = ["café", "", "form\x0cfeed", "猫"]
-    (tmp_path / "l").write_bytes((newline.join(labels) + 2 * newline).encode(encoding))
-    assert reading.read_labels(tmp_path / "l") == labels
 
 
 def test_what_the_terminal_cannot_show_is_spelled_out(digits, tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ import re
 from checking import ROOT
 
 LAYERS = """errors limits threads ir formats arrays quant kernels ops profiles passes folding
-extension codegen partition evaluate
-markup diagram options backends model calling runtime api pickles interpreter testing cli""".split()
+extension codegen partition evaluate markup diagram options backends
+model calling runtime api pickles interpreter media testing cli""".split()
 
 
 def test_imports_follow_the_layers():

@@ -1,5 +1,6 @@
 """The notebooks and the manual's examples run, and its tables say what the code does."""
 
+import importlib.util
 import re
 import runpy
 import shlex
@@ -11,6 +12,7 @@ from tfl2jax import cli, limits, options
 from tfl2jax.passes import circle
 
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+RECIPES = "recipes.md"
 
 
 def blocks(page, language):
@@ -25,11 +27,26 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
+@pytest.mark.parametrize("page", sorted(x for x in PAGES.keys() - {RECIPES} if blocks(x, "python")))
 @pytest.mark.usefixtures("oracle")
 def test_examples(page, folder):
-    code = "\n".join([f"import os; os.chdir({str(folder)!r})", *blocks(page, "python")])
+    assert_runs(folder, *blocks(page, "python"))
+
+
+def assert_runs(folder, *parts):
+    code = "\n".join([f"import os; os.chdir({str(folder)!r})", *parts])
     assert output_of(start_python(f"{code}\nprint('done')")).endswith("done\n")
+
+
+def first_import(code):
+    return re.match(r"\w+ (\w+)", code)[1]
+
+
+@pytest.mark.parametrize("recipe", blocks(RECIPES, "python")[1:], ids=first_import)
+def test_recipe(recipe, folder):
+    if not importlib.util.find_spec(library := first_import(recipe)):
+        pytest.skip(f"{library} is not installed")
+    assert_runs(folder, blocks(RECIPES, "python")[0], recipe)
 
 
 @pytest.mark.usefixtures("oracle", "folder")

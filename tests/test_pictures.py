@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from tfl2jax import InputError, TensorSpec, ir
-from tfl2jax.cli.pictures import PictureReader
+from tfl2jax.media.pictures import PictureReader
 
 RAMP = 4 * np.arange(48, dtype=np.uint8).reshape(6, 8)
 DEEP = RAMP.astype(np.uint16) * 257

@@ -19,6 +19,7 @@ from tfl2jax.interpreter import (
     SignatureRunner,
     load_delegate,
 )
+from tfl2jax.media.predicting import predict_files
 from tfl2jax.model.inspection import inspect
 from tfl2jax.model.specs import TensorSpec
 from tfl2jax.options import Options
@@ -44,4 +45,5 @@ __all__ = [
     "inspect",
     "load",
     "load_delegate",
+    "predict_files",
 ]

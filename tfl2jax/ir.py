@@ -226,6 +226,7 @@ class Annotation(NamedTuple):
 
     normalization: Normalization | None = None
     labels: tuple[str, ...] | None = None
+    sample_rate: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

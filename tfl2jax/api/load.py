@@ -1,5 +1,6 @@
 """Loads a model."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from tfl2jax.errors import BackendError
 from tfl2jax.model import blueprint, files, pairing
 from tfl2jax.model.plan import Plan, Settings, TensorNames, find_signature, find_tensors
 from tfl2jax.options import Options, backend_list
-from tfl2jax.passes import validate
+from tfl2jax.passes import real, validate
 from tfl2jax.passes.custom import CustomOps
 
 
@@ -67,6 +68,12 @@ def load(
     carried = pairing.find_carry(shared, find_signature(shared.stored, signature).graph, carry)
     settings = Settings(backend, rest, signature, last, float_io, strict_shapes, carried, first)
     plan = Plan(shared, settings)
+    if shared.arithmetic == "fake_quant" and not any(map(real.has_codes, file.module.graphs)):
+        warnings.warn(
+            f'Nothing in {name} is quantized, so "fake_quant" rounds nothing, and is the same as '
+            '"float". To train for quantization, convert the model to integers first.',
+            stacklevel=2,
+        )
     effects.on_plan(parsed, plan)
     return Model(plan, weights)
 

@@ -23,6 +23,7 @@ from tfl2jax.model.keys import look_up
 from tfl2jax.model.plan import Plan, TensorNames, find_tensors
 from tfl2jax.model.specs import TensorSpec, TensorSpecs
 from tfl2jax.ops.variables import State
+from tfl2jax.runtime.calibration import calibrated
 from tfl2jax.runtime.prediction import Prediction
 from tfl2jax.runtime.runner import Runner
 
@@ -125,9 +126,17 @@ class Model:
         blueprint, leaves = editing.requantized(self._plan.blueprint, self._runner.leaves, changes)
         return Model.tree_unflatten(Plan(blueprint, self._plan.settings), leaves)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the whole file atomically, in its own format, with this model's edits."""
-        files.write_atomically(Path(path), editing.saved(self._plan.blueprint, self._runner.leaves))
+    def save(self, path: str | os.PathLike[str], *, calibration: Any = None) -> None:
+        """Writes the whole file atomically, in its own format, with this model's edits.
+
+        With `calibration`, samples as `predict` takes them, the activations get the ranges that
+        they take on those. For several inputs it is a tuple or a dict.
+        """
+        if calibration is None:
+            data = editing.saved(self._plan.blueprint, self._runner.leaves)
+        else:
+            data = calibrated(self._runner, calibration)
+        files.write_atomically(Path(path), data)
 
     def _stored_module(self) -> Module:
         return editing.stored_module(self._plan.blueprint, self._runner.leaves)
@@ -191,8 +200,8 @@ class Model:
     ) -> Any:
         """Runs a data set, whose samples lie along axis 0, and returns NumPy arrays.
 
-        An array, memory map or list holds samples; any other iterable yields batches. By default a
-        progress bar appears once the run has taken a few seconds.
+        An array, memory map, list or indexed data set holds samples; any other iterable yields
+        batches or samples. By default a progress bar appears once the run has taken a few seconds.
         """
         refuse_fork()
         self._refuse_streaming()

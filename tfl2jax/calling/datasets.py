@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax.arrays import is_traced
-from tfl2jax.calling import arguments, batching
+from tfl2jax.calling import arguments, batching, streams
+from tfl2jax.calling.streams import Indexed
 from tfl2jax.errors import InputError
 from tfl2jax.limits import ceil_div
 from tfl2jax.model.plan import Plan
@@ -63,18 +64,45 @@ def first_sample(plan: Plan, batch: Batch) -> list[Input]:
 
 
 def data_set(plan: Plan, positional: Sequence[Any], named: Mapping[str, Any]) -> "Samples | Stream":
-    if all(map(_holds_samples, (*positional, *named.values()))):
-        return Samples(plan, arguments.in_order(plan, positional, named))
+    positional = list(map(_indexed, positional))
+    named = {name: _indexed(value) for name, value in named.items()}
+    values = *positional, *named.values()
+    are_columns = all(_holds_samples(x) or isinstance(x, Indexed) for x in values)
+    if are_columns and not (len(values) == 1 and _holds_records(plan, values[0])):
+        columns = arguments.in_order(plan, positional, named)
+        lazy = ((place, x) for place, x in enumerate(columns) if isinstance(x, Indexed) and x)
+        if all(streams.is_sample(plan, place, x[0]) for place, x in lazy):
+            return Samples(plan, columns)
     return Stream(plan, positional, named)
 
 
+def _holds_records(plan: Plan, data: Any) -> bool:
+    return isinstance(data, Indexed) and (not data or streams.is_record(plan, data[0]))
+
+
+def _indexed(value: Any) -> Any:
+    is_indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    if not is_indexed or _is_array(value) or isinstance(value, list | Mapping | str | bytes):
+        return value
+    try:
+        len(value) and value[0]
+    except NotImplementedError:  # PyTorch's iterable data sets inherit the method.
+        return value
+    return Indexed(value)
+
+
+def _is_array(value: Any) -> bool:
+    """A Hugging Face data set has a shape too, of its rows and columns."""
+    return hasattr(value, "shape") and (hasattr(value, "dtype") or hasattr(value, "__array__"))
+
+
 def _holds_samples(value: Any) -> bool:
-    """Anything else that can be iterated yields batches."""
-    return isinstance(value, list) or hasattr(value, "shape") or not isinstance(value, Iterable)
+    """Anything else that can be iterated yields batches or samples."""
+    return isinstance(value, list) or _is_array(value) or not isinstance(value, Iterable)
 
 
 class Samples:
-    """Arrays, memory maps or lists, which are only read a slice at a time."""
+    """Arrays, memory maps, lists or indexed data sets, which are only read a slice at a time."""
 
     def __init__(self, plan: Plan, columns: Sequence[Any], first_index: int = 0):
         if is_traced(*columns):
@@ -98,7 +126,7 @@ class Samples:
 
     def _sample_shape(self, place: int, column: Any) -> tuple[int, ...]:
         spec = self.plan.inputs[place]
-        if not isinstance(column, list):
+        if not isinstance(column, list | Indexed):
             shape = tuple(getattr(column, "shape", ()))
         elif column:
             first = arguments.as_array(column[0], spec).shape
@@ -111,11 +139,14 @@ class Samples:
         batch: Batch = [None] * len(self.plan.inputs)
         for place, column in self.columns.items():
             part = column[start:stop]
-            if isinstance(column, list):
+            if isinstance(column, list | Indexed):
                 self._refuse_ragged(place, part, start)
             array = np.asarray(arguments.convert(self.plan, place, part, check_range=False))
             batch[place] = array.reshape(len(array), *self.shapes[place])
         return batch
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return (self.read(start, start + size) for start in range(0, self.count, size))
 
     def empty(self) -> Batch:
         return self.read(0, 0)
@@ -137,7 +168,7 @@ def ragged(what: str, index: int, shape: Sequence[int], first: Sequence[int]) ->
 
 
 class Stream:
-    """The batches of iterables: one that yields all the inputs, or one for each."""
+    """The batches or samples of iterables: one that yields all the inputs, or one for each."""
 
     count = None
 
@@ -150,30 +181,16 @@ class Stream:
                 "iterables that yield batches. It cannot take a dict, a string or a mix of the two."
             )
 
-    def __iter__(self) -> Iterator[Batch]:
-        seen, missing = 0, object()
-        for items in itertools.zip_longest(*self._iterables, fillvalue=missing):
-            if any(item is missing for item in items):
-                raise InputError(
-                    f"One input's iterable ended after {seen} samples, before the others."
-                )
-            columns = arguments.in_order(self._plan, *self._as_arguments(items))
+    def batches(self, size: int | None) -> Iterator[Batch]:
+        """Without a size, as they come."""
+        seen = 0
+        for columns in streams.batches(self._plan, self._iterables, self._names, size):
             samples = Samples(self._plan, columns, seen)
             seen += samples.count
             # The work goes on while the next batch is drawn, and a generator may reuse its buffer.
-            yield [None if x is None else x.copy() for x in samples.read(0, samples.count)]
+            whole = [None if x is None else x.copy() for x in samples.read(0, samples.count)]
+            yield from split(whole, size or samples.count or 1)
 
     def empty(self) -> Batch:
         columns: list[Any] = [None if optional else [] for optional in self._plan.is_optional]
         return Samples(self._plan, arguments.in_order(self._plan, columns, {})).empty()
-
-    def _as_arguments(self, items: Sequence[Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """From one item of each iterable."""
-        if len(items) == 1 and not self._names:
-            (item,), needs_several = items, self._plan.is_optional.count(False) > 1
-            if isinstance(item, Mapping):
-                return (), item
-            if isinstance(item, tuple) or (needs_several and isinstance(item, list)):
-                return item, {}
-        unnamed = len(items) - len(self._names)
-        return items[:unnamed], dict(zip(self._names, items[unnamed:], strict=True))

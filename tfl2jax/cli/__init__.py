@@ -1,4 +1,4 @@
-"""The tfl2jax command. It exits with 1 on a mismatch, and with 2 on an error."""
+"""The tfl2jax command. It exits with 1 on a mismatch or an unread file, and with 2 on an error."""
 
 import argparse
 import contextlib
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
                 "inputs",
                 nargs="*",
                 type=Path,
-                help="a .npy file for each input, one .npz file, or images",
+                help="a .npy for each input, one .npz, or images; for run also sound and folders",
             )
             add("--mean", type=float, help="images become (pixels - mean) / std")
             add("--std", type=float, help="by default, each is as the model's metadata says")
@@ -68,9 +68,13 @@ def _parser() -> argparse.ArgumentParser:
 
     command(commands.inspect)("--json", action="store_true")
     add = command(commands.run, takes_inputs=True)
-    add("-o", "--output", type=_output, help="a .npy or .npz file to write")
+    add("-o", "--output", type=_output, help="a .npy, .npz, .csv or .jsonl file to write")
     add("--labels", type=Path, help="a text file with a label on each line")
-    add("--top", type=_number(int, 0), default=5, help="how many labels to show")
+    add("--top", type=_number(int, 0), help="how many labels or boxes for each sample")
+    add(
+        "--threshold", type=_number(float, -math.inf), default=0, help="the lowest score in a table"
+    )
+    add("--sample-rate", type=_number(float, 1), help="of the model's input, in hertz")
     add = command(commands.check, takes_inputs=True)
     add("--expected", nargs="+", type=Path, help="recorded outputs, in place of a runtime")
     add("--against", help="another arithmetic, in place of a runtime")

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from tfl2jax.cli.reading import reading
 from tfl2jax.errors import InputError, listing
+from tfl2jax.media.reading import reading
 from tfl2jax.model import files
 
 Arrays = list[NDArray[Any]]
@@ -71,8 +71,10 @@ def _member_name(name: str) -> str:
 
 def _savable(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """A .npy file cannot name the types that NumPy lacks, such as bfloat16 and int4."""
-    if issubclass(dtype.type, np.number | np.bool_):
+    if issubclass(dtype.type, np.number | np.bool_ | np.str_):
         return dtype
+    if dtype.hasobject:
+        raise InputError("A .npy file cannot hold these strings. Run the model from Python.")
     return np.dtype(np.int8 if "int" in dtype.name else np.float32)
 
 

@@ -1,6 +1,7 @@
 """What each command does. Their docstrings are their help."""
 
 import json
+import sys
 import time
 import timeit
 from argparse import Namespace
@@ -14,15 +15,17 @@ from numpy.typing import NDArray
 import tfl2jax
 from tfl2jax import InputError, Model, TensorSpec, markup, testing
 from tfl2jax.api.model import plan_of
-from tfl2jax.cli import arrays, exporting
+from tfl2jax.cli import arrays, exporting, tables
 from tfl2jax.cli.inputs import Inputs, read_inputs
-from tfl2jax.cli.reading import read_labels
+from tfl2jax.media import finding, sounds
+from tfl2jax.media.labels import read_labels
+from tfl2jax.media.predicting import FileRun, reader_for
+from tfl2jax.media.rows import real_values
 from tfl2jax.model import files
-from tfl2jax.quant import Encoding
 from tfl2jax.testing import samples
 from tfl2jax.testing.parity import as_tuple
 
-_MOST_SHOWN_SAMPLES = 20
+_MOST_SHOWN_SAMPLES, _SHOWN_LABELS = 20, 5
 _MOST_TIMED_BYTES = 2**27
 _FEWEST_TIMED_SAMPLES = 8
 
@@ -65,7 +68,7 @@ def _count(batch: arrays.Arrays) -> int:
 
 
 def _refuse_overwriting(output: Path, *sources: Path) -> None:
-    if output.exists() and any(output.samefile(source) for source in sources):
+    if output.exists() and any(source.exists() and output.samefile(source) for source in sources):
         raise InputError(f"{str(output)!r} is also an input. Name another file for the output.")
 
 
@@ -75,16 +78,64 @@ def inspect(options: Namespace) -> None:
     print(json.dumps(described.as_dict(), indent=2) if options.json else described)
 
 
-def run(options: Namespace) -> None:
-    """Run one sample, or many along axis 0 (steps, for a streaming model)."""
+def run(options: Namespace) -> bool:
+    """Run one sample or many, or turn a folder of pictures or sound into a table."""
     model, output = _load(options), options.output
+    is_table = output and output.suffix.lower() in (".csv", ".jsonl")
+    if is_table or any(map(_asks_for_a_table, options.inputs)):
+        return _run_files(model, options)
+    if options.threshold or options.sample_rate:
+        raise InputError(
+            "--threshold and --sample-rate are for tables. Name a folder, or a .csv output."
+        )
+    _run_arrays(model, options)
+    return False
+
+
+def _asks_for_a_table(path: Path) -> bool:
+    return path.is_dir() or finding.is_pattern(path) or path.suffix.lower() in sounds.SUFFIXES
+
+
+def _run_files(model: Model, options: Namespace) -> bool:
+    """Whether any file could not be read."""
+    output, sources = options.output, options.inputs
+    if not sources or any(map(arrays.is_array_file, sources)):
+        raise InputError(
+            "A table is made of pictures or sound. For arrays, write a .npy or .npz file."
+        )
+    if output and output.suffix.lower() not in tables.WRITERS:
+        raise InputError(f"The output for these files must end in {', '.join(tables.WRITERS)}.")
+    reader = reader_for(model, options.mean, options.std, options.sample_rate)
+    source = sources if sources[1:] else sources[0]
+    files_run = FileRun(model, source, reader, options.top, options.threshold, options.labels)
+    if output:
+        _refuse_overwriting(output, options.model, *filter(None, [options.labels]), *sources)
+        _check_folder(output)
+    unread = 0
+    with (
+        tables.WRITERS[output.suffix.lower()](output, files_run)
+        if output
+        else tables.printed() as write
+    ):
+        for row in files_run.rows(progress=None if output else False):
+            write(row)
+            unread += "error" in row
+    if unread:
+        print(
+            f"{unread:,} of {len(files_run.paths):,} files could not be read. Their rows say why.",
+            file=sys.stderr,
+        )
+    return bool(unread)
+
+
+def _run_arrays(model: Model, options: Namespace) -> None:
+    output, top = options.output, _SHOWN_LABELS if options.top is None else options.top
     if output:
         _refuse_overwriting(output, options.model, *options.inputs)
         _check_output(output, len(model.outputs))
     inputs = _inputs(model, options)
     labels = options.labels and read_labels(options.labels)
-    aliases = {place: name for name, place in plan_of(model).output_names.items()}
-    names = [aliases.get(place, spec.key) for place, spec in enumerate(model.outputs)]
+    names = plan_of(model).output_keys
     with arrays.spooled(names, _results(model, inputs), output and output.parent) as results:
         if output:
             arrays.write_arrays(output, results)
@@ -92,7 +143,7 @@ def run(options: Namespace) -> None:
             print(f"{spec.key!r}: {result.dtype}{list(result.shape)}")
             classes = labels or spec.labels
             if classes and result.shape[-1:] == (len(classes),):
-                print(_top_labels(spec, result.mapped(), classes, inputs.titles, options.top))
+                print(_top_labels(spec, result.mapped(), classes, inputs.titles, top))
             elif not output:
                 print(np.array2string(result.mapped(), threshold=200))
     if labels and all(result.shape[-1:] != (len(labels),) for result in results):
@@ -106,6 +157,10 @@ def _check_output(output: Path, count: int) -> None:
     """Before the work is done, not after."""
     if output.suffix.lower() not in ((".npz", ".npy") if count == 1 else (".npz",)):
         raise InputError("The output must end in .npz, or for a single array in .npy.")
+    _check_folder(output)
+
+
+def _check_folder(output: Path) -> None:
     if not output.parent.is_dir():
         raise InputError(f"There is no folder {str(output.parent)!r} to write to.")
 
@@ -117,17 +172,11 @@ def _top_labels(
     names = titles if len(titles) == len(rows) else range(min(len(rows), _MOST_SHOWN_SAMPLES))
     table: list[Sequence[object]] = [("sample", "score", "class", "label")]
     for name, row in zip(names, rows, strict=False):
-        scores = _real(spec, row)
+        scores = real_values(spec, row).astype(float)
         best = np.argsort(-scores, kind="stable")[:count].tolist()
         table += [(name, f"{scores[index]:.4f}", index, labels[index]) for index in best]
     rest = f"\nand {len(rows) - len(names)} more samples" * (len(rows) > len(names))
     return markup.text_table(table) + rest
-
-
-def _real(spec: TensorSpec, values: NDArray[Any]) -> NDArray[Any]:
-    if spec.quantization and values.dtype.kind != "f":
-        return np.asarray(Encoding(spec.dtype, *spec.quantization).dequantize(values), float)
-    return values.astype(float)
 
 
 def check(options: Namespace) -> bool:

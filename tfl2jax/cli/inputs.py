@@ -8,10 +8,10 @@ import numpy as np
 
 from tfl2jax.api.model import Model, plan_of
 from tfl2jax.calling import arguments, batching
-from tfl2jax.cli import pictures
 from tfl2jax.cli.arrays import Arrays, is_array_file, read_arrays
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Shape
+from tfl2jax.media import pictures
 
 
 class Inputs(NamedTuple):

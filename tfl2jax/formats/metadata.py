@@ -42,4 +42,6 @@ def _annotation(notes: Table, files: Mapping[str, bytes]) -> Annotation:
         for file in notes["associated_files"] or ()
         if file["type"] in ("TENSOR_AXIS_LABELS", "TENSOR_VALUE_LABELS") and file["name"] in files
     )
-    return Annotation(next(normalizations, None), next(labels, None))
+    kind, properties = (notes["content"] and notes["content"]["properties"]) or (None, None)
+    rate = properties["sample_rate"] or None if properties and kind == "AudioProperties" else None
+    return Annotation(next(normalizations, None), next(labels, None), rate)

@@ -15,6 +15,7 @@ from tfl2jax.model import weights
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.keys import look_up
 from tfl2jax.passes import real, requantize, validate
+from tfl2jax.passes.refitting import Range
 from tfl2jax.quant import Encoding
 from tfl2jax.quant.fixed_point import round_away
 
@@ -34,8 +35,10 @@ def _real_encodings(blueprint: Blueprint) -> dict[TensorId, Encoding]:
     return {TensorId(g.index, i): e for g in graphs for i, e in real.real_encodings(g).items()}
 
 
-def stored_module(blueprint: Blueprint, leaves: Sequence[Array]) -> Module:
-    """The whole file with these weights. Real ones are quantized."""
+def stored_module(
+    blueprint: Blueprint, leaves: Sequence[Array], ranges: Mapping[TensorId, Range] | None = None
+) -> Module:
+    """The whole file with these weights. Real ones are quantized, and may bring new `ranges`."""
     values, module = _known_values(blueprint, leaves), blueprint.unedited
     if not blueprint.is_real:
         return _with_tensors(module, lambda at, t: replace(t, data=values.get(at, t.data)))
@@ -46,6 +49,7 @@ def stored_module(blueprint: Blueprint, leaves: Sequence[Array]) -> Module:
             graph,
             {at.tensor: value for at, value in values.items() if at.graph == graph.index},
             lambda index: blueprint.keys[TensorId(graph.index, index)],
+            observed={at.tensor: x for at, x in (ranges or {}).items() if at.graph == graph.index},
             is_circle=module.dialect == "circle",
             is_called=graph.index in called,
             saturates=blueprint.arithmetic == "fake_quant",
@@ -60,9 +64,22 @@ def _known_values(blueprint: Blueprint, leaves: Sequence[Array]) -> dict[TensorI
     return blueprint.by_tensor(list(map(np.asarray, leaves)))
 
 
-def saved(blueprint: Blueprint, leaves: Sequence[Array]) -> bytes:
+def in_float(blueprint: Blueprint, leaves: Sequence[Array]) -> tuple[Blueprint, list[Array]]:
+    """The same weights in the arithmetic that rounds nothing."""
+    module = blueprint.unedited if blueprint.is_real else stored_module(blueprint, leaves)
+    twin, own = blueprints.split(
+        blueprint.name, module, "float", blueprint.custom_ops, blueprint.file
+    )
+    return weights.assigned(
+        twin, own, _known_values(blueprint, leaves) if blueprint.is_real else {}
+    )
+
+
+def saved(
+    blueprint: Blueprint, leaves: Sequence[Array], ranges: Mapping[TensorId, Range] | None = None
+) -> bytes:
     assert blueprint.file, "only a model that was loaded can reach a caller"
-    return formats.rewrite(blueprint.file, stored_module(blueprint, leaves))
+    return formats.rewrite(blueprint.file, stored_module(blueprint, leaves, ranges))
 
 
 def requantized(

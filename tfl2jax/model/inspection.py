@@ -1,6 +1,7 @@
 """Describes a model file without running it."""
 
 import functools
+import html
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tfl2jax import formats
+from tfl2jax import formats, markup
 from tfl2jax.errors import printable
-from tfl2jax.ir import TensorId
-from tfl2jax.model import blueprint, files
+from tfl2jax.ir import Graph, TensorId
+from tfl2jax.model import blueprint, display, files
 from tfl2jax.model.keys import tensor_keys
 from tfl2jax.model.specs import TensorSpec, TensorSpecs, stored_spec
 from tfl2jax.passes import support
@@ -42,6 +43,7 @@ class Description:
     associated_files: Mapping[str, bytes] = field(default_factory=dict)
     members: tuple[str, ...] = ()
     """The models of a bundle, as `member=` takes them."""
+    _graph: tuple[Graph, Mapping[TensorId, str]] | None = field(default=None, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """All but the inner tensors and the files' contents, in the types that JSON has."""
@@ -73,12 +75,28 @@ class Description:
             "members": list(self.members),
         }
 
+    def _repr_html_(self) -> str:
+        notes = [
+            *(("member", name) for name in self.members),
+            *(("file", name) for name in self.associated_files),
+            *(("signature", name) for name in self.signatures),
+            *(("unsupported", f"{op}: {why}") for op, why in self.unsupported.items()),
+        ]
+        sides = {"input": self.inputs, "output": self.outputs}
+        return (
+            f"<p><b>{html.escape(self.name)}</b></p>"
+            f"{markup.html_table([('', ''), *notes]) if notes else ''}"
+            f"{display.graph_html(*self._graph, sides) if self._graph else ''}"
+        )
+
     def __repr__(self) -> str:
         sections = {
             "members": list(map(repr, self.members)),
             "files": list(map(repr, self.associated_files)),
-            "inputs": [f"{spec} {spec.quantization or ''}".rstrip() for spec in self.inputs],
-            "outputs": [f"{spec} {spec.quantization or ''}".rstrip() for spec in self.outputs],
+            "inputs": [f"{spec.titled} {spec.quantization or ''}".rstrip() for spec in self.inputs],
+            "outputs": [
+                f"{spec.titled} {spec.quantization or ''}".rstrip() for spec in self.outputs
+            ],
             "signatures": list(map(repr, self.signatures)),
             "ops": [f"{printable(op)}: {count}" for op, count in self.ops.items()],
             "unsupported": [f"{printable(op)}: {why}" for op, why in self.unsupported.items()],
@@ -132,4 +150,5 @@ def _described(name: str, file: formats.ModelFile) -> Description:
         metadata=module.metadata,
         associated_files=module.associated_files,
         members=file.bundle.models if file.bundle else (),
+        _graph=(module.graphs[0], keys),
     )

@@ -31,5 +31,19 @@ def look_up(entries: Mapping[str, T], key: object, what: str) -> T:
     raise UnknownNameError(f"The model has no {what} {key!r}. {suggestion(key, entries)}")
 
 
+def look_up_part(entries: Mapping[str, T], key: object, what: str) -> T:
+    """Also by a part of a key, in any letter case, that leads to only one entry."""
+    if isinstance(key, str) and key.strip() and key not in entries and not _namesakes(entries, key):
+        part = key.strip()
+        found = [name for name in entries if name == part] or [
+            name for name in entries if part in name
+        ]
+        found = found or [name for name in entries if part.casefold() in name.casefold()]
+        if len({entries[name] for name in found}) > 1:
+            raise UnknownNameError(f"{key!r} is part of several keys: {listing(found)}.")
+        key = found[0] if found else key
+    return look_up(entries, key, what)
+
+
 def _namesakes(keys: Iterable[str], name: object) -> list[str]:
     return [key for key in keys if "#" in key and key.rpartition("#")[0] == name]

@@ -27,6 +27,11 @@ class Outputs(tuple[Any, ...]):
             item = look_up(dict(self._names), item, "output")
         return super().__getitem__(item)
 
+    def keys(self) -> list[str]:
+        """Each output's signature name, or else its key, so that `dict(outputs)` works."""
+        names = {place: name for name, place in self._names}
+        return [names[place] for place in sorted(names)]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Outputs, (self._names, tuple(self))
 

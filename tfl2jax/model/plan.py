@@ -21,7 +21,7 @@ from tfl2jax.kernels import PORTABLE, Kernels
 from tfl2jax.model import pairing
 from tfl2jax.model.blueprint import Blueprint
 from tfl2jax.model.files import naming_file
-from tfl2jax.model.keys import look_up
+from tfl2jax.model.keys import look_up, look_up_part
 from tfl2jax.model.memo import Memo
 from tfl2jax.model.outputs import Outputs
 from tfl2jax.model.specs import TensorSpec, stored_spec
@@ -118,6 +118,9 @@ class Plan:
         self.is_real_edge = tuple(map(operator.ne, graph.inputs, self.graph.inputs))
         self.input_names = self._names(graph.inputs, self.signature.inputs)
         self.output_names = self._names(graph.outputs, self.signature.outputs)
+        last_names = {place: name for name, place in self.output_names.items()}
+        self.output_keys = tuple(last_names[graph.outputs.index(i)] for i in graph.outputs)
+        """For each output, its signature name or else its key."""
         self._own_outputs = graph.outputs
         self.inputs = tuple(map(self._edge_spec, graph.inputs, self.graph.inputs))
         self._check_carried_shapes()
@@ -330,9 +333,8 @@ def find_tensors(
 
     def find(name: str | int) -> int:
         if isinstance(name, str) or not hasattr(name, "__index__"):
-            return look_up(
-                {**own, **getattr(entry, side)}, name, f"tensor in subgraph {entry.graph} named"
-            )
+            named: dict[str, int] = {**own, **getattr(entry, side)}
+            return look_up_part(named, name, f"tensor in subgraph {entry.graph} named")
         if not 0 <= name < len(own):
             raise InputError(f"There is no tensor {name}: the indices go up to {len(own) - 1}.")
         return operator.index(name)

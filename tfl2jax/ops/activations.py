@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tfl2jax.arrays import Array
-from tfl2jax.ops.facts import ELEMENTWISE, TABULATED
+from tfl2jax.ops.facts import ELEMENTWISE, TABULATED, with_fixed_scale
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Activation, Encoding, Output, Quantized, fixed_point, functions, tables
 from tfl2jax.quant.encoding import ACTIVATIONS
@@ -56,19 +56,19 @@ def logistic(x: Array) -> Array:
     return jax.nn.sigmoid(x)
 
 
-@op("LOGISTIC", "T -> T", T="q8", facts=TABULATED)
+@op("LOGISTIC", "T -> T", T="q8", facts=with_fixed_scale(TABULATED))
 def logistic_8_bit(x: Quantized, *, out: Encoding) -> Array:
     return tables.through_table(x, lambda real: 1 / (1 + in_c("expf")(-real)), out)
 
 
-@op("TANH", "T -> T", T="q8", name_in_c="tanhf", facts=TABULATED)
+@op("TANH", "T -> T", T="q8", name_in_c="tanhf", facts=with_fixed_scale(TABULATED))
 @op("EXP", "T -> T", T="q", name_in_c="expf", facts=TABULATED)
 def through_c_function(x: Quantized, *, name_in_c: str, out: Encoding) -> Array:
     return tables.through_table(x, in_c(name_in_c), out)
 
 
-@op("LOGISTIC", "qint16 -> qint16", is_tanh=False, facts=ELEMENTWISE)
-@op("TANH", "qint16 -> qint16", is_tanh=True, facts=ELEMENTWISE)
+@op("LOGISTIC", "qint16 -> qint16", is_tanh=False, facts=with_fixed_scale(ELEMENTWISE))
+@op("TANH", "qint16 -> qint16", is_tanh=True, facts=with_fixed_scale(ELEMENTWISE))
 def sigmoid_16_bit(x: Quantized, *, is_tanh: bool, to: Output) -> Array:
     multiplier, shift = 12288 * x.scale, 0
     if (power := fixed_point.exact_log2(x.scale)) in (-12, -12 + is_tanh):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from tfl2jax.arrays import Array, Namespace, is_symbolic
-from tfl2jax.ops.facts import ELEMENTWISE
+from tfl2jax.ops.facts import ELEMENTWISE, with_fixed_scale
 from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.unary import apply
 from tfl2jax.quant import Output, Quantized, fixed_point, floats, functions
@@ -211,7 +211,7 @@ def multiply_quantized(a: Quantized, b: Quantized, *, to: Output) -> Array:
     return to.codes(a.steps * b.steps, a.scale * b.scale, a.limit * b.limit)
 
 
-@op("MUL", "qint16, qint16 -> q8", facts=ELEMENTWISE)
+@op("MUL", "qint16, qint16 -> q8", facts=with_fixed_scale(ELEMENTWISE))
 def multiply_to_8_bits(a: Quantized, b: Quantized, *, to: Output) -> Array:
     """A recurrent cell's last step, whose kernel takes all three for fractions of one."""
     return to.encoding.codes(

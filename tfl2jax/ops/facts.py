@@ -42,6 +42,8 @@ class Facts:
     """The result is the first operand's values, in the same order."""
     multiplies_bytes: bool = False
     """It reads an int16 operand once for each of its bytes."""
+    has_fixed_scale: bool = False
+    """Kernels assume one quantization of its result."""
     needs_64_bits: bool = False
     """It moves 64-bit values about inside, for which a local 64-bit mode does not do."""
     hands_on: bool = False
@@ -73,6 +75,10 @@ PRODUCT = replace(SIZED_PER_SAMPLE, multiplies_bytes=True)
 ELEMENTWISE = replace(PER_SAMPLE, elementwise=True)
 TABULATED = replace(ELEMENTWISE, tabulated=True)
 HANDS_ON = Facts(hands_on=True)
+
+
+def with_fixed_scale(facts: Facts) -> Facts:
+    return replace(facts, has_fixed_scale=True)
 
 
 def by_position(lanes: int) -> Facts:

@@ -7,11 +7,13 @@ from jax import lax
 
 from tfl2jax.arrays import Array
 from tfl2jax.kernels import Kernels
-from tfl2jax.ops.facts import PER_ROW
+from tfl2jax.ops.facts import PER_ROW, with_fixed_scale
 from tfl2jax.ops.registry import op
 from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
 from tfl2jax.quant.fixed_point import INT32_MAX, INT32_MIN, multiply, shift_right
 from tfl2jax.quant.floats import quotient
+
+_FIXED = with_fixed_scale(PER_ROW)
 
 
 @op("SOFTMAX", "T -> T", T="float", facts=PER_ROW)
@@ -49,7 +51,7 @@ def _total(weights: Array) -> Array:
     return jnp.where(overflows, INT32_MAX, shares.sum(axis=-1, keepdims=True, dtype=np.int32))
 
 
-@op("SOFTMAX", "q8 -> q", facts=PER_ROW)
+@op("SOFTMAX", "q8 -> q", facts=_FIXED)
 def softmax_8_bit(x: Quantized, *, beta: float, kernels: Kernels, to: Output) -> Array:
     distances = kernels.materialize(below_top(x))
     weights, bits = tables.look_up(_logits(beta * x.scale)[1], distances), to.bits
@@ -60,7 +62,7 @@ def softmax_8_bit(x: Quantized, *, beta: float, kernels: Kernels, to: Output) ->
     return to.codes_from_nominal(steps, 2.0**-bits, to.encoding.limits()[0])
 
 
-@op("SOFTMAX", "qint16 -> qint16", facts=PER_ROW)
+@op("SOFTMAX", "qint16 -> qint16", facts=_FIXED)
 def softmax_16_bit(x: Quantized, *, beta: float, tables_in: type = np.float64, to: Output) -> Array:
     def through(function: tables.HostFunction, span: int, zero_point: int, codes: Array) -> Array:
         of, into = (
@@ -80,7 +82,7 @@ def softmax_16_bit(x: Quantized, *, beta: float, tables_in: type = np.float64, t
     return to.codes_from_nominal(steps.clip(0, 32767), 2.0**-15)
 
 
-@op("LOG_SOFTMAX", "T -> T", T="q8", facts=PER_ROW)
+@op("LOG_SOFTMAX", "T -> T", T="q8", facts=_FIXED)
 def log_softmax_8_bit(x: Quantized, *, to: Output) -> Array:
     distances, (logits, weights) = below_top(x), _logits(x.scale)
     log_total = functions.log_from_one(_total(tables.look_up(weights, distances)))
@@ -100,7 +102,7 @@ def normalize(x: Array, *, to: Output) -> Array:
     return to.activation(quotient(x, length))
 
 
-@op("L2_NORMALIZATION", "T -> T", T="q8", facts=PER_ROW)
+@op("L2_NORMALIZATION", "T -> T", T="q8", facts=_FIXED)
 def normalize_quantized(x: Quantized, *, to: Output) -> Array:
     squares = (x.steps * x.steps).sum(axis=-1, keepdims=True, dtype=np.int32)
     mantissa, exponent = functions.inverse_root(squares)

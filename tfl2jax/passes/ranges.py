@@ -1,6 +1,6 @@
 """How far a weight's range may be widened, and which other scales have to follow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -51,7 +51,19 @@ def _recurrent_biases(node: Node) -> dict[int, tuple[int, ...]]:
     return gates | {projection_bias: (projection,)}
 
 
-def scale_sharers(graph: Graph, *, is_called: bool = False) -> dict[int, frozenset[int]]:
+def _may_rescale(graph: Graph, node: Node, rule: Rule, result: int) -> bool:
+    encoding = Encoding.of(graph.tensors[result])
+    implies_relu = np.any(encoding.zero_point == encoding.limits()[0])
+    is_free = not (implies_relu or rule.facts.has_fixed_scale)
+    return ("to" in rule.keywords or node.op == "QUANTIZE") and is_free
+
+
+def scale_sharers(
+    graph: Graph,
+    *,
+    is_called: bool = False,
+    may_rescale: Callable[[Graph, Node, Rule, int], bool] = _may_rescale,
+) -> dict[int, frozenset[int]]:
     """For each tensor whose quantization may change, all that have to keep the same one.
 
     An op that moves bare codes ties its operands to its results. Left out is whatever is tied to
@@ -63,7 +75,8 @@ def scale_sharers(graph: Graph, *, is_called: bool = False) -> dict[int, frozens
     fixed.update(index for index in coded if graph.tensors[index].is_variable)
     for node in graph.nodes:
         rule = find_rule(graph, node)
-        if rule is None or not node.outputs or any(True for _ in node.subgraphs):
+        relies_on_codes = node.op in ("CAST", "BITCAST") or any(True for _ in node.subgraphs)
+        if rule is None or not node.outputs or relies_on_codes:
             fixed.update(node.operands, node.outputs)
         elif moved := coded.intersection(_bare_operands(graph, node, rule)):
             tied = moved | coded.intersection(node.outputs)
@@ -71,7 +84,7 @@ def scale_sharers(graph: Graph, *, is_called: bool = False) -> dict[int, frozens
             groups.update(dict.fromkeys(group, group))
         else:
             results = coded.intersection(node.outputs)
-            fixed.update(i for i in results if not _may_rescale(graph, node, rule, i))
+            fixed.update(i for i in results if not may_rescale(graph, node, rule, i))
     return {index: group for index, group in groups.items() if fixed.isdisjoint(group)}
 
 
@@ -79,12 +92,6 @@ def _bare_operands(graph: Graph, node: Node, rule: Rule) -> Iterator[int]:
     for slot, index in rule.slots(node):
         if slot.role is None and not slot.takes_as_quantized(graph.tensors[index]):
             yield index
-
-
-def _may_rescale(graph: Graph, node: Node, rule: Rule, result: int) -> bool:
-    encoding = Encoding.of(graph.tensors[result])
-    implies_relu = np.any(encoding.zero_point == encoding.limits()[0])
-    return ("to" in rule.keywords or node.op == "QUANTIZE") and not implies_relu
 
 
 def weight_limits(encoding: Encoding) -> tuple[int, int]:

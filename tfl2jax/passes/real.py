@@ -35,6 +35,15 @@ def to_real(graph: Graph) -> Graph:
     return replace(graph, tensors=tensors, nodes=tuple(_real_node(graph, n) for n in graph.nodes))
 
 
+def has_codes(graph: Graph) -> bool:
+    has_blocks = any(tensor.block_quantization for tensor in graph.tensors)
+    return (
+        has_blocks
+        or any(node.op == "FAKE_QUANT" for node in graph.nodes)
+        or bool(real_encodings(graph))
+    )
+
+
 def real_encodings(graph: Graph) -> dict[int, Encoding]:
     """How to read each tensor that stands for real values. A wide one may be a mere index."""
     encodings = {

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Graph, Quantization, SparseLevel, Tensor, code_range, frozen
-from tfl2jax.passes import circle, ranges, real
+from tfl2jax.passes import circle, ranges, real, refitting
 from tfl2jax.quant import Encoding, sparse
 from tfl2jax.quant.fixed_point import round_away
 
@@ -28,6 +28,7 @@ def with_real_weights(
     values: Mapping[int, Values],
     key_of: Callable[[int], str],
     *,
+    observed: Mapping[int, refitting.Range],
     is_circle: bool,
     is_called: bool,
     saturates: bool,
@@ -35,10 +36,14 @@ def with_real_weights(
     """`graph` is the file's, and `values` are its params as the differentiable form has them.
 
     `saturates` says that this form itself clips each weight whose range is not its own to change.
+    Activations get encodings that fit the ranges which were `observed`.
     """
     fit = _Fit(graph, values, key_of, saturates)
-    if fit.changed:
+    if fit.changed or observed:
         as_run = circle.with_float_islands(graph) if is_circle else graph
+        coded = {index: values[index] for index in values.keys() & fit.before.keys()}
+        for group, encoding in refitting.refitted(as_run, observed, coded) if observed else ():
+            fit.set(group, encoding)
         sharers = ranges.scale_sharers(as_run, is_called=is_called)
         if saturates:
             sharers = {index: group for index, group in sharers.items() if len(group) == 1}
@@ -93,7 +98,7 @@ class _Fit:
     def _is_rescaled(self, index: int) -> bool:
         return not self.encodings[index].same_as(self.before[index])
 
-    def _set(self, group: frozenset[int], encoding: Encoding) -> None:
+    def set(self, group: frozenset[int], encoding: Encoding) -> None:
         scale = np.float32(encoding.scale).astype(np.float64)
         zero_point = np.int64(encoding.zero_point)
         for index in group & self.encodings.keys():
@@ -103,7 +108,7 @@ class _Fit:
         for index in sorted(self.changed & sharers.keys()):
             wider = ranges.widened(self.encodings[index], self.values[index])
             if not wider.same_as(self.encodings[index]):
-                self._set(sharers[index], wider)
+                self.set(sharers[index], wider)
 
     def match_biases(self, sharers: Mapping[int, frozenset[int]]) -> None:
         """Widening a weight for one bias may move another, so this goes on until none moves."""
@@ -149,7 +154,7 @@ class _Fit:
                 per_unit = np.divide(scale, old.scale, np.full(scale.shape, rest), where=scale > 0)
                 wider = np.where(is_short, needed / per_unit, old.scale)
                 wider = wider.max() if old.axis is None else wider
-                self._set(sharers[weight], replace(old, scale=wider))
+                self.set(sharers[weight], replace(old, scale=wider))
                 has_moved = True
         scale = self._bias_scale(uses[0])
         axis = self.values[bias].ndim - 1 if scale.ndim else None

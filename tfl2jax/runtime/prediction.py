@@ -54,12 +54,17 @@ class Prediction:
     def _batches(self) -> Iterator[datasets.Batch]:
         size, data = self._batch_size, self._data
         if isinstance(data, datasets.Stream):
-            for batch in data:
-                yield from datasets.split(batch, size or datasets.count_of(batch) or 1)
+            yield from data.batches(size)
         elif data.count:
-            size = size or chunks.batch_size(self._direct, self._prepared(data.read(0, 1)))
-            for start in range(0, data.count, size):
-                yield data.read(start, start + size)
+            yield from data.batches(
+                size or chunks.batch_size(self._direct, self._prepared(data.read(0, 1)))
+            )
+
+
+def progress_bar(total: int | None, unit: str, show: bool | None, initial: int = 0) -> "tqdm[Any]":
+    """By default it appears once the run has taken a few seconds."""
+    delay = _QUIET_SECONDS if show is None else 0
+    return tqdm(total=total, initial=initial, unit=unit, delay=delay, disable=show is False)
 
 
 def _with_progress(
@@ -72,10 +77,7 @@ def _with_progress(
 
     if (first := next(results, None)) is None:
         return
-    delay = _QUIET_SECONDS if show is None else 0
-    with tqdm(
-        total=total, initial=count(first), unit=" samples", delay=delay, disable=show is False
-    ) as bar:
+    with progress_bar(total, " samples", show, count(first)) as bar:
         yield first
         for parts in results:
             bar.update(count(parts))

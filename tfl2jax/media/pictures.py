@@ -12,12 +12,18 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-from tfl2jax.cli.reading import reading
 from tfl2jax.errors import InputError
 from tfl2jax.ir import Normalization
+from tfl2jax.media.reading import Sample, reading
 from tfl2jax.model.specs import TensorSpec
 from tfl2jax.quant import Encoding
+from tfl2jax.threads import core_count
 
+SUFFIXES = (
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .heic .ppm .pgm .pbm".split()
+)
+
+_MOST_AHEAD, _LARGE_SIDE = 128, 2048
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _BATCH_BYTES = 2**23
 _WHITE_IS_ZERO = 0
@@ -33,6 +39,8 @@ def channel_axis(spec: TensorSpec) -> int | None:
 class PictureReader:
     """For an input that has a `channel_axis`. `mean` and `std` each override the metadata's."""
 
+    suffixes = SUFFIXES
+
     def __init__(self, spec: TensorSpec, mean: float | None = None, std: float | None = None):
         self._is_channels_first = channel_axis(spec) == 1
         if self._is_channels_first:
@@ -42,15 +50,27 @@ class PictureReader:
         assert channels
         self._mode = _MODES[channels]
         self._values = _values_of_levels(spec, channels, mean, std)
+        pixels = (self._height or _LARGE_SIDE) * (self._width or _LARGE_SIDE)
+        room = 4 * _BATCH_BYTES // (pixels * channels * self._values.itemsize)
+        self.look_ahead = min(max(room, core_count()), _MOST_AHEAD)
+        """How many files may wait, decoded, for their turn."""
 
     def read(self, path: Path) -> NDArray[Any]:
-        """One sample, without a batch axis. Where the input's size is free, it is the picture's."""
+        """Without a batch axis. Where the input's size is free, it is the picture's."""
+        return next(self.samples(path))[0].values
+
+    def samples(self, path: Path) -> Iterator[list[Sample]]:
         with reading(path):
             picture = read_picture(path, self._mode)
+            original = picture.size
             size = self._width or picture.width, self._height or picture.height
             pixels = np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
-        values = self._values[pixels, np.arange(pixels.shape[2])]
-        return np.moveaxis(values, 2, 0) if self._is_channels_first else values
+        if (self._values == self._values[:, :1]).all():
+            values = self._values[:, 0].take(pixels)
+        else:
+            values = self._values[pixels, np.arange(pixels.shape[2])]
+        del picture  # This waits at its `yield` until the file's turn comes.
+        yield [Sample(np.moveaxis(values, 2, 0) if self._is_channels_first else values, original)]
 
     def batches(self, paths: Iterable[Path]) -> Iterator[NDArray[Any]]:
         """A few megabytes at a time, each of one shape."""
@@ -80,7 +100,9 @@ def read_picture(path: Path, mode: str) -> Image.Image:
         if picture.has_transparency_data and mode != "RGBA":
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
-        return (picture.convert("RGB") if picture.mode == "LAB" else picture).convert(mode)
+        picture.load()
+        picture = picture.convert("RGB") if picture.mode == "LAB" else picture
+        return picture if picture.mode == mode else picture.convert(mode)
 
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:
@@ -135,7 +157,7 @@ def _spanning(spec: TensorSpec) -> Normalization:
     if spec.dtype.kind != "f" and not spec.real_range:
         return Normalization((0,), (1,))
     if not spec.real_range:
-        message = "Scaling pixels to run from -1 to 1. --mean and --std change that."
+        message = "Scaling pixels to run from -1 to 1. A mean and a std change that."
         warnings.warn(message, stacklevel=1)
     low, high = spec.real_range or (-1, 1)
     return Normalization((-low * 255 / (high - low),), (255 / (high - low),))

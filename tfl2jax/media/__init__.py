@@ -1,0 +1,1 @@
+"""Pictures and sound in files, to rows of a table."""
