@@ -68,7 +68,7 @@ def test_a_bundle_loads_if_it_holds_one_model(front):
     assert tfl2jax.load(front + zipped({"net.tflite": DOUBLE, **extras}))([[3]]).item() == 6
     for other in ("b.tflite", "inner.task"):
         bundle = zipped({"a.tflite": DOUBLE, other: zipped({}) if "task" in other else DOUBLE})
-        with pytest.raises(FormatError, match=rf"'a.tflite', '{other}'.*read\('a.tflite'\)"):
+        with pytest.raises(FormatError, match=rf"'a.tflite', '{other}'.*member='a.tflite'"):
             tfl2jax.load(front + bundle)
 
 

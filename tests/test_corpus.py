@@ -70,7 +70,8 @@ def results_of(model, calls):
 
 def by_litert(oracle, file, model, signature, calls):
     """Each kernel set's results, from the first that runs the file on."""
-    for runtime in ("reference", "optimized", "xnnpack"):
+    has_signal_ops = "CUSTOM:SignalWindow" in tfl2jax.inspect(file).ops
+    for runtime in ["micro"] if has_signal_ops else ["reference", "optimized", "xnnpack"]:
         with contextlib.suppress(OracleError):
             streams = model._plan.is_streaming
             yield oracle.run(file, calls, runtime=runtime, signature=signature, keep_state=streams)
@@ -120,8 +121,9 @@ def test_the_gpu_strategies_lower_for_cuda_and_give_the_same_integers(name):
         evaluate = functools.partial(
             plan.evaluate, model._leaves, plan.settings.backend.kernels_on("gpu"), None
         )
-        # A shape that depends on data needs the host, so such a graph is no single program.
+        # Strings and shapes that depend on data need the host, so such a graph is no single program.
         with contextlib.suppress(ValueNeededError), jax.enable_x64(plan.needs_64_bits):
+            plan.check_traceable()
             export = jax.export.export(
                 jax.jit(lambda x, run=evaluate: run(x).results), platforms=["cuda"]
             )

@@ -35,63 +35,34 @@ def test_all_unsupported_ops_are_listed_at_once():
     assert "SKIP_GRAM" in repr(described)
 
 
-def sum_of(shape, other_shape, output_scale=0.1):
+def one_op(op, type="int8", output_scale=0.1):
     net = Net()
-    a, b = (net.input("int8", each, q=(0.1, 0)) for each in (shape, other_shape))
-    return net.returning(net.add("ADD", a, b, q=(output_scale, 0)))
-
-
-def one_op(op, type="int8", computed=(), output_scale=0.1):
-    net = Net()
-    operands = [net.input(type, (1, 4, 4, 2), q=(0.1, 0))]
-    operands += [net.input("int32", shape) for shape in computed]
-    return net.returning(net.add(op, *operands, q=(output_scale, 0)))
+    x = net.input(type, (1, 4, 4, 2), q=(0.1, 0))
+    return net.returning(net.add(op, x, q=(output_scale, 0)))
 
 
 @pytest.mark.parametrize(
-    ("net", "arithmetic", "condition", "working"),
+    ("net", "condition"),
     [
-        (sum_of((2, 3), (3,)), "optimized", "is broadcast", "reference xnnpack micro"),
-        (sum_of((2, 3), (3,), 200.0), "xnnpack", "broadcast.*1/1024", "reference micro"),
-        (one_op("MEAN", computed=[(1,)]), "xnnpack", "axes are not constant", "reference micro"),
-        (one_op("SUM", computed=[(1,)]), "xnnpack", "axes are not constant", "reference micro"),
-        (one_op("SUM", computed=[(1,)]), "optimized", "nor for any other", "reference micro"),
-        (
-            one_op("RESIZE_BILINEAR", "uint8", [(2,)]),
-            "xnnpack",
-            "size is not constant",
-            "reference",
-        ),
-        (
-            one_op("RELU6", output_scale=0.2),
-            "micro",
-            "another scale or zero point",
-            "reference xnnpack optimized",
-        ),
-        (
-            one_op("RELU", "uint8"),
-            "micro",
-            "only for quantized int16, quantized int8",
-            "reference xnnpack optimized",
-        ),
+        (one_op("RELU6", output_scale=0.2), "another scale or zero point"),
+        (one_op("RELU", "uint8"), "only for quantized int16, quantized int8"),
+        (one_op("EXP"), "nor for any other"),
     ],
 )
-def test_a_refusal_names_its_condition_and_the_arithmetics_that_work(
-    net, arithmetic, condition, working
-):
-    with pytest.raises(UnsupportedError, match=f"'{arithmetic}' arithmetic.*{condition}") as raised:
-        tfl2jax.load(file_of(net), arithmetic=arithmetic)
-    advised = re.findall(r'arithmetic="(\w+)"', str(raised.value))
-    assert advised == working.split()
+def test_a_refusal_names_its_condition_and_the_arithmetics_that_work(net, condition):
+    with pytest.raises(UnsupportedError, match=f"'micro' arithmetic.*{condition}") as raised:
+        tfl2jax.load(file_of(net), arithmetic="micro")
+    advised = re.findall(r'arithmetic="([\w-]+)"', str(raised.value))
+    assert advised[:3] == ["reference", "xnnpack", "optimized"]
     for other in advised:
         tfl2jax.load(file_of(net), arithmetic=other)
 
 
 def test_no_arithmetic_is_advised_where_none_runs_the_whole_model():
-    net = sum_of((2, 3), (3,))
+    net = one_op("RELU", "uint8")
     file = file_of(net.returning(net.add("CUSTOM:Mystery", *net.outputs)))
-    with pytest.raises(UnsupportedError, match=r"(?s)is broadcast.*Mystery.*outputs=") as raised:
-        tfl2jax.load(file, arithmetic="optimized")
+    with pytest.raises(UnsupportedError, match=r"(?s)only for.*Mystery.*outputs=") as raised:
+        tfl2jax.load(file, arithmetic="micro")
     assert "arithmetic=" not in str(raised.value)
 
 

@@ -16,7 +16,7 @@ from tfl2jax.profiles import PROFILES
 
 
 def tensor_of(net, kind, slot):
-    if kind in ir.DTYPES or kind == "resource":
+    if kind in ir.DTYPES or kind in ("resource", "string"):
         return net.tensor(kind)
     if kind.startswith("b"):
         return net.tensor(kind[1:], block_quantization=ir.BlockQuantization(0, None, 32))
