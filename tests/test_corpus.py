@@ -121,7 +121,7 @@ def test_the_gpu_strategies_lower_for_cuda_and_give_the_same_integers(name):
         evaluate = functools.partial(
             plan.evaluate, model._leaves, plan.settings.backend.kernels_on("gpu"), None
         )
-        # Strings and shapes that depend on data need the host, so such a graph is no single program.
+        # Strings and shapes that depend on data need the host, and so are no single program.
         with contextlib.suppress(ValueNeededError), jax.enable_x64(plan.needs_64_bits):
             plan.check_traceable()
             export = jax.export.export(

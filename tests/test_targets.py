@@ -81,7 +81,9 @@ def _dot_in_portable_code(code, target, name, sums, *factors):
     return sums
 
 
-@pytest.fixture(params=[targets.AVX512, targets.AVX_VNNI, targets.DOTPROD], ids=lambda x: x.name)
+@pytest.fixture(
+    params=[targets.AVX512_VNNI, targets.AVX_VNNI, targets.DOTPROD], ids=lambda x: x.name
+)
 def imitation(request, monkeypatch):
     """A target's tiles, packing and biases, on AVX2, with its byte products spelt out."""
     if targets.AVX2 not in TARGETS:

@@ -79,22 +79,28 @@ AVX_VNNI = replace(
 AVX512 = Target(
     "avx512",
     X86,
-    AVX2.features | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni"},
+    AVX2.features | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     lanes=16,
     registers=32,
     narrow_words="x86.avx512.packssdw.512",
     narrow_halves="x86.avx512.packuswb.512",
     multiply_pairs="x86.avx512.pmaddw.d.512",
     shuffle_bytes="x86.avx512.pshuf.b.512",
-    dot_pairs="x86.avx512.vpdpwssd.512",
-    dot_bytes="x86.avx512.vpdpbusd.512",
+    multiply_byte_pairs="x86.avx512.pmaddubs.w.512",
     directed_fma="x86.avx512.vfmadd.ps.512",
     directed_to_integer="x86.avx512.mask.cvtps2dq.512",
 )
-AVX512_VBMI = replace(
+AVX512_VNNI = replace(
     AVX512,
+    name="avx512-vnni",
+    features=AVX512.features | {"avx512vnni"},
+    dot_pairs="x86.avx512.vpdpwssd.512",
+    dot_bytes="x86.avx512.vpdpbusd.512",
+)
+AVX512_VBMI = replace(
+    AVX512_VNNI,
     name="avx512-vbmi",
-    features=AVX512.features | {"avx512vbmi"},
+    features=AVX512_VNNI.features | {"avx512vbmi"},
     permute_bytes="x86.avx512.vpermi2var.qi.512",
 )
 AMX = replace(
@@ -124,7 +130,7 @@ I8MM = replace(
     dot_bytes="aarch64.neon.usdot.v4i32.v16i8",
     dot_offset=0,
 )
-TARGETS = AMX, AVX512_VBMI, AVX512, AVX_VNNI, AVX2, I8MM, DOTPROD
+TARGETS = AMX, AVX512_VBMI, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, I8MM, DOTPROD
 """The best comes first."""
 
 
