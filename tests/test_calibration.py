@@ -115,3 +115,16 @@ def test_a_float_file_says_that_nothing_is_quantized(saved):
         saved(tfl2jax.load(file), np.zeros((1, 2)))
     with pytest.warns(UserWarning, match="Nothing in .* is quantized"):
         tfl2jax.load(file, arithmetic="fake_quant")
+
+
+def test_a_bias_takes_up_the_mean_error_of_the_layers_before(saved):
+    net = Net()
+    x = net.input("int8", (1, 50), (0.01, 0))
+    w = net.constant(np.ones((1, 50)), "int8", q=(1.0, 0))
+    bias = net.constant([0], "int32", q=(0.01, 0))
+    file = file_of(net.returning(net.add("FULLY_CONNECTED", x, w, bias, shape=(1, 1), q=(1, 0))))
+    model, random = tfl2jax.load(file, arithmetic="float"), np.random.default_rng(0)
+    # Each value is rounded down by 0.004, and so their sum by 0.2.
+    samples = np.float32(random.integers(-20, 20, (100, 50)) * 0.01 + 0.004)
+    rounded = tfl2jax.load(saved(model, samples), float_io=True).predict(samples)
+    assert abs((rounded - model.predict(samples)).mean()) < 0.02

@@ -31,6 +31,8 @@ def test_labels_as_editors_save_them(encoding, newline, tmp_path):
         "0\tcafé\n1\ttabby, tabby cat\n2\t7 up",
         "id;name\n0;café\n1;tabby, tabby cat\n2;7 up",
         'index,mid,display_name\n0,/m/1,café\n1,/m/2,"tabby, tabby cat"\n2,/m/3,7 up',
+        'Classes\n\nName,ID,note\n7 up,2.0,a\ncafé,0.0,b\n"tabby, tabby cat",1.0,c',
+        ',label\n0,café\n1,"tabby, tabby cat"\n2,7 up',
         json.dumps(NAMES),
         json.dumps(dict(reversed(list(enumerate(NAMES))))),
     ],

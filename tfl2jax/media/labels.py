@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import json
 import os
 import re
@@ -15,7 +16,11 @@ from tfl2jax.media.reading import reading
 
 Labels = str | os.PathLike[str] | Iterable[str] | Mapping[Any, str]
 
-_NUMBERED = re.compile(r'"?(\d{1,9})"?(?:\s*([,;:\t])\s*|\s+)(.*)')
+_NAMES = "displayname classname labelname name label labels class category".split()
+_NUMBERS = [*"index idx classid labelid id number label class".split(), ""]
+"""Headings, the likeliest first. That of pandas's index is blank."""
+_MOST_TITLE_LINES = 8
+_NUMBERED = re.compile(r'"?(\d{1,9})"?(?:\s*[,;:\t]\s*|\s+)(.*)')
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -26,7 +31,7 @@ def as_labels(given: Labels) -> list[str]:
 
 
 def read_labels(path: Path) -> list[str]:
-    """One a line, perhaps after its number, or JSON. A blank line is a class without a name."""
+    """One a line, perhaps after its number, a table or JSON. A blank line is a nameless class."""
     with reading(path):
         content = path.read_bytes()
         try:
@@ -37,33 +42,39 @@ def read_labels(path: Path) -> list[str]:
             if isinstance(listed := json.loads(text), list | dict):
                 return as_labels(listed)
         # A string would also be split at form feeds and the like, which would shift the classes.
-        lines = [line.decode().strip().rstrip(",;\t ") for line in text.encode().splitlines()]
-        while lines and not lines[-1]:
-            lines.pop()
-        if not lines:
+        lines = [line.decode().strip(" ") for line in text.encode().splitlines()]
+        if not (labels := _of_table(lines) or _of_list(lines)):
             raise ValueError("it holds no labels.")
-        return _numbered([line for line in lines if line]) or list(map(_unquoted, lines))
+        return labels
 
 
-def _numbered(lines: Sequence[str]) -> list[str] | None:
+def _of_table(lines: Sequence[str]) -> list[str] | None:
+    """From the heading on, which may stand below a title."""
+    for start, separator in itertools.product(range(min(len(lines), _MOST_TITLE_LINES)), ",;\t|"):
+        text = (line + "\n" for line in lines[start:])
+        rows = csv.reader(text, delimiter=separator, skipinitialspace=True)
+        heading = [re.sub(r"[\W_]", "", cell).lower() for cell in next(rows)]
+        name, number = (next(filter(heading.__contains__, x), None) for x in (_NAMES, _NUMBERS))
+        if name and len(heading) > 1:
+            table = [dict(zip(heading, map(str.strip, row), strict=False)) for row in rows]
+            table = [row for row in table if any(row.values())]
+            numbers = [row.get(number or "", "").removesuffix(".0") for row in table]
+            names = [row.get(name, "") for row in table]
+            is_numbered = "0" in numbers and all(map(str.isdecimal, numbers))
+            return _by_number(dict(zip(numbers, names, strict=True))) if is_numbered else names
+    return None
+
+
+def _of_list(lines: Sequence[str]) -> list[str]:
     """Numbers count only if they rise from 0, since labels may well start with one."""
-    heading = "" if _NUMBERED.fullmatch(lines[0]) else lines[0]
-    rows = [match for line in lines[bool(heading) :] if (match := _NUMBERED.fullmatch(line))]
+    lines = [line.strip().rstrip(",;\t ") for line in lines]
+    while lines and not lines[-1]:
+        lines.pop()
+    rows = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
     numbers = [int(row[1]) for row in rows]
-    if (
-        len(rows) < max(len(lines) - bool(heading), 2)
-        or numbers[0]
-        or numbers != sorted({*numbers})
-    ):
-        return None
-
-    def name(separator: str | None, rest: str) -> str:
-        """Of several columns, the last."""
-        if separator and heading.count(separator) > 1:
-            return next(csv.reader([rest], delimiter=separator), [""])[-1].strip()
-        return _unquoted(rest)
-
-    return _by_number({row[1]: name(row[2], row[3]) for row in rows})
+    if len(rows) == sum(map(bool, lines)) > 1 and not numbers[0] and numbers == sorted({*numbers}):
+        return _by_number({row[1]: _unquoted(row[2]) for row in rows})
+    return list(map(_unquoted, lines))
 
 
 def _unquoted(cell: str) -> str:

@@ -1,6 +1,7 @@
 """New encodings for activations, within the ties and fixed scales that TFLite's ops require."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,39 @@ from tfl2jax.passes import ranges
 from tfl2jax.quant import Encoding
 
 Range = tuple[float, float]
+
+
+def heads(graph: Graph) -> dict[int, int | None]:
+    """The results of the last weighted layers, each with any bias that shifts it, and only it."""
+    layers = {node.outputs[0]: node for node in graph.nodes if _has_weights(graph, node)}
+    readers = Counter(index for node in graph.nodes for index in node.operands)
+    biases = {use.bias for use in ranges.bias_uses(graph) if readers[use.bias] == 1}
+    inner = upstream(graph, layers)
+    return {
+        index: next((i for i in node.operands if i in biases and _is_linear(graph, node)), None)
+        for index, node in layers.items()
+        if index not in inner
+    }
+
+
+def upstream(graph: Graph, tensors: Collection[int]) -> set[int]:
+    """All that these are computed from. The nodes must be in the order of computing."""
+    found = set[int]()
+    for node in reversed(graph.nodes):
+        if any(index in found or index in tensors for index in node.outputs):
+            found.update(node.operands)
+    return found
+
+
+def _has_weights(graph: Graph, node: Node) -> bool:
+    rule = find_rule(graph, node)
+    return bool(rule and any(slot.role == "bias" for slot in rule.inputs))
+
+
+def _is_linear(graph: Graph, node: Node) -> bool:
+    result = Encoding.of(graph.tensors[node.outputs[0]])
+    implies_relu = np.any(result.zero_point == result.limits()[0])
+    return node.options.get("fused_activation_function", "NONE") == "NONE" and not implies_relu
 
 
 def refitted(
