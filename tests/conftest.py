@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     names = [target.name for target in targets.TARGETS]
     parser.addoption("--target", choices=names, help="hide the CPU's features beyond this target")
     parser.addoption("--backend", choices=["CpuRef"], help="for models that name no backend")
+    parser.addoption("--arm-python", help="a Python for Arm that has LiteRT, as .ci/arm makes one")
     parser.addoption(
         "--generate-all", action="store_true", help="generate code even for the smallest tensors"
     )

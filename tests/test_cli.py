@@ -162,7 +162,7 @@ def test_an_export_needs_only_jax(command, digits, two_by_two, tmp_path):
         (["run", DIGITS], "takes 1 input but got 0"),
         (["run", DIGITS, DIGITS], "Cannot read"),
         (["run", DIGITS, "x.npy", "-o", "x.npy"], "also an input"),
-        (["run", DIGITS, "x.npy", "-o", "y.csv"], "must end in .npz"),
+        (["run", DIGITS, "x.npy", "-o", "y.txt"], "must end in .npz"),
         (["run", DIGITS, "x.npy", "--options", "number-of-thread=1"], "Did you mean"),
         (["run", DIGITS, "x.npy", "-o", "nowhere/y.npy"], "no folder 'nowhere'"),
         (["run", DIGITS, "x.npy", "--std", 2], "scale only images"),
@@ -171,11 +171,11 @@ def test_an_export_needs_only_jax(command, digits, two_by_two, tmp_path):
         (["run", DIGITS, "x.png", "--mean", "nan"], "a finite mean"),
         (["run", DIGITS, "x.png", "x.npy"], "either arrays or pictures"),
         (["run", DIGITS, "x.png", "cut.png"], "Cannot read 'cut.png'"),
-        (["run", DIGITS, "raw.bin"], "numpy.save"),
+        (["run", DIGITS, "short.bin"], "has 9 values, but each sample"),
         (["run", DIGITS, "cut.npy"], "Cannot read 'cut.npy'"),
         (["run", DIGITS, "text.npz"], "holds 'notes.txt'"),
         (["run", DIGITS, "x.npy", "--labels", "raw.bin"], "Save it as UTF-8"),
-        (["check", DIGITS, "x.npy", "--expected", "raw.bin"], "no .npy or .npz file"),
+        (["check", DIGITS, "x.npy", "--expected", "raw.bin"], "has 64 values, but 5 samples"),
         (["bench", DIGITS, "none.npy"], "no samples"),
     ],
 )
@@ -184,6 +184,7 @@ def test_errors_have_no_traceback(arguments, message, command, digits, tmp_path)
     for name in ("png", "npy"):
         (tmp_path / f"cut.{name}").write_bytes((tmp_path / f"x.{name}").read_bytes()[:50])
     RAMP.tofile("raw.bin")
+    RAMP[:3, :3].tofile("short.bin")
     np.save("none.npy", digits[0][:0])
     with zipfile.ZipFile("text.npz", "w") as archive:
         archive.writestr("notes.txt", "hello")

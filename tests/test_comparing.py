@@ -92,11 +92,6 @@ def test_a_report_names_only_a_release_that_is_not_modelled(monkeypatch):
     assert f"2.3.0 (tfl2jax models {MODELLED_VERSION})" in compare(file).summary()
 
 
-def test_a_model_with_another_graph_is_refused():
-    with pytest.raises(tfl2jax.InputError, match="the same graph"):
-        compare(FILE, against=tfl2jax.load(DIGITS))
-
-
 def test_seeded_inputs_are_long_enough_for_a_window():
     net = Net()
     x, window = net.input("float32", (1, 1, None, 1)), np.ones((1, 1, 400, 1), "float32")

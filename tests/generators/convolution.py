@@ -83,6 +83,23 @@ def depthwise(d):
     return Case([x, *operands], out, depth_multiplier=multiplier, **options)
 
 
+@generates("DEPTHWISE_CONV_2D", "qint8 quint8")
+def depthwise_3x3(d):
+    """The shapes for which Arm has assembly, with small filters, so that many sums are ties."""
+    stride, padding = d.choice(1, 2), d.choice("SAME", "SAME", "VALID")
+    x = d.tensor((1, *(d.integer(3 if padding == "VALID" else 1, 9) for _ in "hw"), 16))
+    options = {"stride_h": stride, "stride_w": stride, "padding": padding, "depth_multiplier": 1}
+    return _with_small_weights(d, x, (1, 3, 3, 16), 3, options)
+
+
+def _with_small_weights(d, x, shape, axis, options):
+    (w, _), out, _ = layer(d, x, shape, axis)
+    w = w.having(np.clip(w.q[1] + d.random.randint(-1, 2, w.shape), *ir.code_range(w.value.dtype)))
+    bias = constant([0] * shape[axis], q=(np.multiply(x.scale, w.scale), 0, 0))
+    out.q = d.scale(x.scale * np.mean(w.scale) * 6), out.q[1]
+    return Case([x, w.constant(), bias], out, **options)
+
+
 @generates("FULLY_CONNECTED", SCHEMES)
 def fully_connected(d):
     depth = d.choice(1, 2, 7, 32, 100)
@@ -93,6 +110,16 @@ def fully_connected(d):
     )
     flags = {"keep_num_dims": d.flag(), "asymmetric_quantize_inputs": d.flag()}
     return Case([x, *operands], out, fused_activation_function=d.activation(), **flags, **typed)
+
+
+@generates("FULLY_CONNECTED CONV_2D", "qint8 quint8")
+def single_rows(d):
+    """Arm rounds those in another way. A large multiplier shows that."""
+    outputs, depth, rows = d.choice(3, 4, 300), d.choice(7, 8, 20), d.choice(1, 1, 2)
+    image = (1, 1) * (d.op == "CONV_2D")
+    x = d.tensor((rows, *image, depth))
+    options = {"stride_h": 1, "stride_w": 1} if image else {}
+    return _with_small_weights(d, x, (outputs, *image, depth), 0, options)
 
 
 def sparse(d, w, block):

@@ -50,7 +50,7 @@ def is_exact(key):
 
 def is_modelled(runtime, key):
     op, kind, _ = key
-    variants = PROFILES[runtime].variants.get(op, ())
+    variants = PROFILES[runtime].variants_of(op)
     is_broken = (runtime, op, kind) == ("xnnpack", "BATCH_MATMUL", "hybrid")  # It gives zeros.
     return any(kind in variant.schemes for variant in variants) and not is_broken
 

@@ -177,6 +177,14 @@ def softmax(d):
     return Case([logits(d)], out, beta=d.choice(1.0, d.between(0.1, 10)))
 
 
+@generates("SOFTMAX LOG_SOFTMAX", Q8)
+def many_rows(d):
+    """Kernels differ in about one value of a thousand."""
+    out = fixed_output(d.kind, *((1, 0) if d.op == "SOFTMAX" else (16, 255)))
+    options = {"beta": 1.0} if d.op == "SOFTMAX" else {}
+    return Case([d.tensor((2000, d.choice(5, 17)), span=8)], out, **options)
+
+
 @generates("LOG_SOFTMAX", f"float32 {Q8}")
 def log_softmax(d):
     return Case([logits(d)], fixed_output(d.kind, 16, 255))

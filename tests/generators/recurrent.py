@@ -201,6 +201,7 @@ def svdf(d):
         by_time = d.tensor((filters, time), "qint16", span=2)
         by_time, bias = by_time.having(by_time.value // 64).constant(), wide_bias(d, units)
         state, out = d.output("qint16"), d.output(span=0.5)
+        bias.q = state.scale * by_time.scale, 0  # TFLite Micro checks this.
     operands = [
         x,
         matrix(d, filters, features),

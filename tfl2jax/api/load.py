@@ -44,9 +44,10 @@ def load(
             cache. They become state for `step` and `scan`. `True` pairs equal signature names.
         float_io: Take and return real values, quantizing and dequantizing at the edges.
         arithmetic: Whose integers to reproduce: "reference" (LiteRT's reference kernels),
-            "xnnpack" (LiteRT as it comes, on x86-64), "optimized" (the same without XNNPACK) or
-            "micro" (TFLite Micro). Or a differentiable form: "float" (no rounding) or
-            "fake_quant" (straight-through gradients).
+            "xnnpack" (LiteRT as it comes, on x86-64), "optimized" (the same without XNNPACK),
+            "xnnpack-arm", "optimized-arm", "micro" (TFLite Micro) or "micro-single-rounding".
+            Or a differentiable form: "float" (no rounding) or "fake_quant" (straight-through
+            gradients).
         backends: A preference list or comma string, such as "GpuAcc,CpuAcc", of Arm NN's ids,
             JAX's platforms or devices. It overrides a list in `options`.
         options: An `Options`, or what `Options.parse` takes.

@@ -14,7 +14,7 @@ from jax.errors import JaxRuntimeError
 
 from tfl2jax import Error, InputError, __version__
 from tfl2jax.cli import commands
-from tfl2jax.cli.arrays import is_array_file
+from tfl2jax.cli.inputs import holds_values
 
 _MOST_SECONDS = 24 * 60 * 60
 
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
                 "inputs",
                 nargs="*",
                 type=Path,
-                help="a .npy for each input, one .npz, or images; for run also sound and folders",
+                help="a .npy or dump for each input, a .npz, images, or for run sound and folders",
             )
             add("--mean", type=float, help="images become (pixels - mean) / std")
             add("--std", type=float, help="by default, each is as the model's metadata says")
@@ -76,8 +76,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--sample-rate", type=_number(float, 1), help="of the model's input, in hertz")
     add = command(commands.check, takes_inputs=True)
-    add("--expected", nargs="+", type=Path, help="recorded outputs, in place of a runtime")
-    add("--against", help="another arithmetic, in place of a runtime")
+    add(
+        "--expected",
+        nargs="+",
+        type=Path,
+        help="a dump for each output, a folder of dumps, or TENSOR=FILE",
+    )
+    add("--against", help="another arithmetic or model file, in place of a runtime")
+    add(
+        "--atol",
+        type=_number(float, 0),
+        default=0,
+        help="allowed for each value; in steps if quantized",
+    )
+    add(
+        "--rtol",
+        type=_number(float, 0),
+        default=0,
+        help="the same, as a share of the expected value",
+    )
+    add("--report", type=_output, help="an .html or .json file to write")
     command(commands.bench, takes_inputs=True)(
         "--seconds", type=_number(float, 0, _MOST_SECONDS), default=1.0, help="for each figure"
     )
@@ -89,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _refuse_unused_scaling(options: argparse.Namespace) -> None:
     is_asked_for = any(vars(options).get(name) is not None for name in ("mean", "std"))
-    if is_asked_for and all(map(is_array_file, options.inputs)):
+    if is_asked_for and all(map(holds_values, options.inputs)):
         raise InputError("--mean and --std scale only images. An array is taken as it is.")
 
 

@@ -16,14 +16,15 @@ import tfl2jax
 from tfl2jax import InputError, Model, TensorSpec, markup, testing
 from tfl2jax.api.model import plan_of
 from tfl2jax.cli import arrays, exporting, tables
-from tfl2jax.cli.inputs import Inputs, read_inputs
+from tfl2jax.cli.inputs import Inputs, holds_values, read_inputs
 from tfl2jax.media import finding, sounds
 from tfl2jax.media.labels import read_labels
 from tfl2jax.media.predicting import FileRun, reader_for
 from tfl2jax.media.rows import real_values
 from tfl2jax.model import files
-from tfl2jax.testing import samples
+from tfl2jax.testing import recordings, samples
 from tfl2jax.testing.parity import as_tuple
+from tfl2jax.testing.report import check_report_name
 
 _MOST_SHOWN_SAMPLES, _SHOWN_LABELS = 20, 5
 _MOST_TIMED_BYTES = 2**27
@@ -99,7 +100,7 @@ def _asks_for_a_table(path: Path) -> bool:
 def _run_files(model: Model, options: Namespace) -> bool:
     """Whether any file could not be read."""
     output, sources = options.output, options.inputs
-    if not sources or any(map(arrays.is_array_file, sources)):
+    if not sources or any(map(holds_values, sources)):
         raise InputError(
             "A table is made of pictures or sound. For arrays, write a .npy or .npz file."
         )
@@ -182,17 +183,47 @@ def _top_labels(
 def check(options: Namespace) -> bool:
     """Compare with the matching runtime, on seeded inputs unless some are given."""
     model = _load(options)
+    if options.report:
+        check_report_name(options.report)
+        _check_folder(options.report)
+        _refuse_overwriting(options.report, options.model, *options.inputs, *options.expected or ())
     expected = options.expected and _expected(model, options.expected)
     inputs = _inputs(model, options).whole() if options.inputs else []
-    print(report := testing.compare(model, *inputs, expected=expected, against=options.against))
+    others = {name: vars(options)[name] for name in ("against", "atol", "rtol")}
+    print(report := testing.compare(model, *inputs, expected=expected, **others))
+    if options.report:
+        report.save(options.report)
     return not report.ok
 
 
 def _expected(model: Model, paths: Sequence[Path]) -> Any:
-    by_position, by_name = arrays.read_arrays(paths, plan_of(model).output_names)
-    if by_position and by_name:
-        raise InputError("Give the expected outputs either all by name or all by position.")
-    return by_name or tuple(by_position)
+    """One file for each output goes by position. Other files go by their names."""
+    if any(path.suffix.lower() == ".npz" for path in paths):
+        outputs = plan_of(model).output_names
+        by_position, by_name = arrays.read_arrays(
+            paths, {**dict.fromkeys(model.tensors, 0), **outputs}
+        )
+        if by_position and by_name:
+            raise InputError("Give the expected outputs either all by name or all by position.")
+        return by_name or tuple(by_position)
+    if paths[0].is_dir() and not paths[1:]:
+        return paths[0]
+    named = [_named(model, path) for path in paths]
+    is_plain = all(file == path for (_, file), path in zip(named, paths, strict=True))
+    if (
+        is_plain
+        and len(paths) == len(model.outputs)
+        and not all(name in model.tensors for name, _ in named)
+    ):
+        return tuple(paths)
+    return recordings.by_tensor(model, named)
+
+
+def _named(model: Model, path: Path) -> tuple[str | int, Path]:
+    name, is_pair, file = str(path).partition("=")
+    if is_pair and not path.exists():
+        return int(name) if name.isdecimal() else name, Path(file)
+    return recordings.name_of(model, path), path
 
 
 def bench(options: Namespace) -> None:

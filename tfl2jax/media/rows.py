@@ -33,7 +33,9 @@ class Describer:
         self._specs, self._top, self._threshold = plan.outputs, top, threshold
         self._detections, classes = _detections(plan)
         self._scores = (
-            None if self._detections else _scores(plan, labels, is_asked_for=bool(top or threshold))
+            None
+            if self._detections
+            else place_of_scores(plan, labels, is_asked_for=bool(top or threshold))
         )
         heads = self._detections or ([] if self._scores is None else [self._scores])
         if self._scores is not None:
@@ -103,7 +105,7 @@ def _detections(plan: Plan) -> tuple[list[int], int]:
     return [], 0
 
 
-def _scores(plan: Plan, labels: Sequence[str] | None, *, is_asked_for: bool) -> int | None:
+def place_of_scores(plan: Plan, labels: Sequence[str] | None, *, is_asked_for: bool) -> int | None:
     """The place of a vector that has labels, or holds probabilities, or else is the only one."""
     sizes = {
         place: spec.shape[-1]

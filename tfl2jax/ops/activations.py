@@ -9,7 +9,16 @@ import numpy as np
 from tfl2jax.arrays import Array
 from tfl2jax.ops.facts import ELEMENTWISE, TABULATED, with_fixed_scale
 from tfl2jax.ops.registry import op
-from tfl2jax.quant import Activation, Encoding, Output, Quantized, fixed_point, functions, tables
+from tfl2jax.quant import (
+    Activation,
+    Conventions,
+    Encoding,
+    Output,
+    Quantized,
+    fixed_point,
+    functions,
+    tables,
+)
 from tfl2jax.quant.encoding import ACTIVATIONS
 from tfl2jax.quant.fixed_point import multiply_16, shift_left, shift_right
 from tfl2jax.quant.floats import quotient
@@ -63,8 +72,10 @@ def logistic_8_bit(x: Quantized, *, out: Encoding) -> Array:
 
 @op("TANH", "T -> T", T="q8", name_in_c="tanhf", facts=with_fixed_scale(TABULATED))
 @op("EXP", "T -> T", T="q", name_in_c="expf", facts=TABULATED)
-def through_c_function(x: Quantized, *, name_in_c: str, out: Encoding) -> Array:
-    return tables.through_table(x, in_c(name_in_c), out)
+def through_c_function(
+    x: Quantized, *, name_in_c: str, out: Encoding, conventions: Conventions
+) -> Array:
+    return tables.through_table(x, in_c(name_in_c), out, conventions.multiply_add)
 
 
 @op("LOGISTIC", "qint16 -> qint16", is_tanh=False, facts=with_fixed_scale(ELEMENTWISE))
@@ -96,13 +107,16 @@ def gelu(x: Array, *, approximate: bool) -> Array:
 
 
 @op("GELU", "T -> T", T="q", facts=TABULATED)
-def gelu_quantized(x: Quantized, *, approximate: bool, out: Encoding) -> Array:
+def gelu_quantized(
+    x: Quantized, *, approximate: bool, out: Encoding, conventions: Conventions
+) -> Array:
     def function(v: Array) -> Array:
         if not approximate:
             return 0.5 * v * in_c("erfcf")(v * -(0.5**0.5))
-        return 0.5 * v * (1 + in_c("tanhf")((2 / np.pi) ** 0.5 * (v + 0.044715 * v * v * v)))
+        cubic = conventions.multiply_add(0.044715 * v * v, v, v)
+        return 0.5 * v * (1 + in_c("tanhf")((2 / np.pi) ** 0.5 * cubic))
 
-    return tables.through_table(x, function, out)
+    return tables.through_table(x, function, out, conventions.multiply_add)
 
 
 @op("HARD_SWISH", "T -> T", T="float", facts=ELEMENTWISE)
@@ -111,7 +125,9 @@ def hard_swish(x: Array) -> Array:
 
 
 @op("HARD_SWISH", "T -> T", T="q8", facts=TABULATED)
-def hard_swish_quantized(x: Quantized, *, out: Encoding) -> Array:
+def hard_swish_quantized(x: Quantized, *, in_neon: bool = False, out: Encoding) -> Array:
+    shifted = fixed_point.shift_right_up if in_neon else shift_right
+
     def split(ratio: np.float32) -> tuple[Array, int]:
         mantissa, exponent = fixed_point.split_multiplier(ratio)
         return fixed_point.shorten(mantissa), int(exponent)
@@ -122,9 +138,7 @@ def hard_swish_quantized(x: Quantized, *, out: Encoding) -> Array:
     if gate_shift > 0:
         gate = shift_left(multiply_16(shift_left(fine, gate_shift - 1, 32767), to_gate), 1, 32767)
     else:
-        gate = shift_right(multiply_16(fine, to_gate), -gate_shift)
+        gate = shifted(multiply_16(fine, to_gate), -gate_shift)
     product = ((gate + 32768) >> 1) * multiply_16(fine, to_output)
-    steps = fixed_point.divide_toward_zero(product, 32768)
-    return out.codes(
-        steps << output_shift if output_shift > 0 else shift_right(steps, -output_shift)
-    )
+    steps = product >> 15 if in_neon else fixed_point.divide_toward_zero(product, 32768)
+    return out.codes(steps << output_shift if output_shift > 0 else shifted(steps, -output_shift))

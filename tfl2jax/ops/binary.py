@@ -15,7 +15,7 @@ from tfl2jax.ops.registry import Require, op
 from tfl2jax.ops.unary import apply
 from tfl2jax.quant import Output, Quantized, fixed_point, floats, functions
 from tfl2jax.quant.fixed_point import multiply, shift_right
-from tfl2jax.quant.rounding import Promise, twice
+from tfl2jax.quant.rounding import Promise
 
 Combine = Callable[[Array, Array], Array]
 
@@ -180,17 +180,17 @@ def add_quantized(
 
 def add_on_one_scale(a: Quantized, b: Quantized, *, combine: Combine, to: Output) -> Array:
     bits = 15 if to.bits == 16 else 20
-    terms, scale = _on_one_scale(a, b, bits)
+    terms, scale = _on_one_scale(a, b, bits, to)
     return to.codes(combine(*terms), scale, limit=max(a.limit, b.limit) << bits)
 
 
-def _on_one_scale(a: Quantized, b: Quantized, bits: int) -> tuple[list[Array], float]:
+def _on_one_scale(a: Quantized, b: Quantized, bits: int, to: Output) -> tuple[list[Array], float]:
     """Both operands as multiples of a scale that is about `bits` bits finer, and that scale."""
     common = 2 * max(a.scale, b.scale)
     terms = [
         x.steps << (bits - 1)
         if 2 * x.scale == common
-        else twice(x.steps << bits, x.scale, common, Promise(x.limit << bits))
+        else to.conventions.narrow(x.steps << bits, x.scale, common, Promise(x.limit << bits))
         for x in (a, b)
     ]
     return terms, common / 2**bits
@@ -200,9 +200,9 @@ def _on_one_scale(a: Quantized, b: Quantized, bits: int) -> tuple[list[Array], f
 def squared_difference_quantized(a: Quantized, b: Quantized, *, to: Output) -> Array:
     if to.bits == 16:
         common = 2 * max(a.scale, b.scale)
-        terms, scale = [twice(x.steps, x.scale, common) for x in (a, b)], common
+        terms, scale = [to.conventions.narrow(x.steps, x.scale, common) for x in (a, b)], common
     else:
-        terms, scale = _on_one_scale(a, b, bits=7)
+        terms, scale = _on_one_scale(a, b, 7, to)
     return to.codes(squared_difference(*terms), scale * scale)
 
 

@@ -10,7 +10,7 @@ from tfl2jax.arrays import Array, is_symbolic, is_traced, namespace
 from tfl2jax.ir import code_range
 from tfl2jax.ops.facts import ELEMENTWISE
 from tfl2jax.ops.registry import Require, moves, op
-from tfl2jax.quant import Blocks, Encoding, Output, Quantized, floats
+from tfl2jax.quant import Blocks, Conventions, Encoding, Output, Quantized, floats
 from tfl2jax.quant.encoding import straight_through, unfused, without_gradient
 from tfl2jax.quant.fixed_point import round_away
 
@@ -18,9 +18,9 @@ _CODES = "q|qint2|qint4|quint4|qint32"
 
 
 @op("QUANTIZE", f"float32 -> {_CODES}@*", facts=ELEMENTWISE)
-def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
+def quantize(x: Array, *, saturate: bool = False, out: Encoding, conventions: Conventions) -> Array:
     """Only the nodes that `float_io` adds `saturate`."""
-    return out.quantize(without_gradient(x), saturate=saturate)
+    return out.quantize(without_gradient(x), saturate=saturate, cast=conventions.cast)
 
 
 @op("QUANTIZE", f"{_CODES} -> {_CODES}", facts=ELEMENTWISE)

@@ -211,7 +211,7 @@ def detect(
     use_regular_nms: bool = False,
 ) -> tuple[Array, ...]:
     real_scores = (
-        class_scores.real_by_vectors if isinstance(class_scores, Quantized) else class_scores
+        class_scores.real_by_vectors() if isinstance(class_scores, Quantized) else class_scores
     )
     (offsets,), (scores,) = _real(encodings), jnp.asarray(real_scores)
     scores = floats.without_nan(scores[:, scores.shape[1] - num_classes :], _GONE)

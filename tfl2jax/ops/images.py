@@ -11,10 +11,10 @@ from tfl2jax import limits
 from tfl2jax.arrays import Array, is_traced
 from tfl2jax.errors import InputError
 from tfl2jax.kernels import Finish, Kernels, unchanged
-from tfl2jax.kernels.portable import total
 from tfl2jax.ops.facts import PER_SAMPLE
 from tfl2jax.ops.registry import moves, op
-from tfl2jax.quant.encoding import unfused
+from tfl2jax.quant import Conventions
+from tfl2jax.quant.encoding import MultiplyAdd, in_two_steps, unfused
 from tfl2jax.quant.fixed_point import round_away, shift_right
 from tfl2jax.quant.floats import quotient
 
@@ -37,11 +37,12 @@ class Axis(NamedTuple):
         aligned = ((new_size > 1) & self.align_corners).astype(np.int32)
         return size - aligned, new_size - aligned
 
-    def centres(self) -> Array:
+    def centres(self, offset: float = 0, multiply_add: MultiplyAdd = in_two_steps) -> Array:
         """In float32, where each new pixel lies among the old ones."""
         old, new = (span.astype(np.float32) for span in self.spans)
         pixels = self.xp.arange(self.new_size, dtype=np.float32)
-        return (pixels + np.float32(0.5 * self.half_pixel_centers)) * quotient(old, new)
+        pixels = pixels + np.float32(0.5 * self.half_pixel_centers)
+        return multiply_add(pixels, quotient(old, new), np.float32(offset))
 
     def take(self, x: Array, indices: Array) -> Array:
         return jnp.take(x, self.inside(indices), self.axis, mode="clip")
@@ -52,9 +53,11 @@ class Axis(NamedTuple):
     def along(self, vector: Array) -> Array:
         return vector.reshape(-1, *[1] * (3 - self.axis))
 
-    def float_neighbours(self) -> tuple[Array, Array, Array]:
+    def float_neighbours(
+        self, multiply_add: MultiplyAdd = in_two_steps
+    ) -> tuple[Array, Array, Array]:
         """The pixels before and after each new one, and the weight of the second."""
-        position = self.centres() - np.float32(0.5 * self.half_pixel_centers)
+        position = self.centres(-0.5 * self.half_pixel_centers, multiply_add)
         before, after = self.inside(self.xp.floor(position)), self.inside(self.xp.ceil(position))
         return before, after, self.along(position - before.astype(np.float32))
 
@@ -121,6 +124,7 @@ def resize_bilinear_unsigned(
     align_corners: bool,
     half_pixel_centers: bool,
     joins_weights: bool = False,
+    conventions: Conventions,
     kernels: Kernels,
 ) -> Array:
     """In float32, whose rounding makes the order of the four terms matter.
@@ -128,8 +132,8 @@ def resize_bilinear_unsigned(
     The optimized kernel multiplies each term's two weights first, and goes row by row.
     """
     across, down = axes_of(x, size, align_corners, half_pixel_centers)
-    *columns, right = across.float_neighbours()
-    *rows, lower = down.float_neighbours()
+    *columns, right = across.float_neighbours(conventions.multiply_add)
+    *rows, lower = down.float_neighbours(conventions.multiply_add)
     if not is_traced(right, lower) and not any(np.any(256 * w % 1) for w in (right, lower)):
         # With such short weights nothing is rounded, so one axis may follow the other.
         return _interpolated(x.astype(np.float32), across, down, kernels, _nearest_byte)
@@ -140,11 +144,14 @@ def resize_bilinear_unsigned(
         for row, by_row in zip(rows, (1 - lower, lower), strict=True):
             corner, along = down.take(widened, row).astype(np.float32), by_column.repeat(depth)
             if joins_weights:
-                terms.append(unfused(corner * unfused(by_row * along)))
+                terms.append((corner, unfused(by_row * along)))
             else:
-                terms.append(unfused(unfused(corner * by_row) * along))
-    in_order = terms[::2] + terms[1::2] if joins_weights else terms
-    resized = kernels.materialize(_nearest_byte(total(in_order)))
+                terms.append((unfused(corner * by_row), along))
+    first, second, *rest = terms[::2] + terms[1::2] if joins_weights else terms
+    real = unfused(second[0] * second[1])
+    for factors in (first, *rest):
+        real = conventions.multiply_add(*factors, real)
+    resized = kernels.materialize(_nearest_byte(real))
     return resized.reshape(batch, down.new_size, across.new_size, depth)
 
 

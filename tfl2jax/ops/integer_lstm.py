@@ -3,8 +3,10 @@
 Unlike other ops', their multipliers are worked out in float32.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +20,7 @@ from tfl2jax.ops import recurrent
 from tfl2jax.ops.lstm import BASIC, CELL, FORGET, INPUT, OUTPUT, Weights, clipped, weight_slots
 from tfl2jax.ops.registry import op
 from tfl2jax.ops.schemes import as_factor, codes_of, range_of_sums
-from tfl2jax.quant import Encoding, Quantized, fixed_point, functions, rounding
+from tfl2jax.quant import Encoding, Quantized, Rounding, fixed_point, functions, rounding
 from tfl2jax.quant.fixed_point import divide_toward_zero, multiply_16, shift_left, shift_right
 from tfl2jax.quant.functions import gate_sigmoid, gate_tanh
 
@@ -38,6 +40,21 @@ def _ratio(a: Any, b: Any, divisor: Any) -> Any:
     return np.float32(a) * np.float32(b) / np.float32(divisor)
 
 
+class _Rescale(NamedTuple):
+    """NEON's code sends the ties of some steps up, in whole vectors of sixteen."""
+
+    in_neon: bool
+
+    def either(
+        self, up: Callable[..., Array], away: Callable[..., Array], *operands: Any, axis: int = -1
+    ) -> Array:
+        rounded = away(*operands)
+        return fixed_point.in_vectors(16, up(*operands), rounded, axis) if self.in_neon else rounded
+
+    def __call__(self, x: Array, scale: Any, axis: int = -1) -> Array:
+        return self.either(rounding.twice_up, rounding.twice, x, scale, axis=axis)
+
+
 @dataclass(frozen=True)
 class _Cell:
     weights: Weights
@@ -48,6 +65,7 @@ class _Cell:
     unprojected: Encoding
     hidden: Encoding
     projection_clip: int
+    rescale: _Rescale
 
     def project(self, x: Quantized, w: Quantized, bias: Array | None) -> Array:
         """Into the scales of the gates."""
@@ -61,9 +79,9 @@ class _Cell:
         w = self.weights
         if (peephole := w.peepholes[which]) is not None:
             scale = np.float32(2.0**self.cell_power * peephole.scale / self.gate_scales[which])
-            value = (value + rounding.twice(peephole.steps * cell, scale)).clip(*INT16)
+            value = (value + self.rescale(peephole.steps * cell, scale)).clip(*INT16)
         if w.norms[which] is not None:
-            value = _normalized(value, w.norms[which], codes_of(w.biases[which]))
+            value = _normalized(value, w.norms[which], codes_of(w.biases[which]), self.rescale)
         return gate_tanh(value) if which == CELL else gate_sigmoid(value)
 
     def step(self, sums: dict[int, Array], cell: Array) -> tuple[Array, Array]:
@@ -87,7 +105,7 @@ class _Cell:
             codes, as_factor(w.projection), codes_of(w.projection_bias), unchanged
         )
         scale = _ratio(w.projection.scale, self.unprojected.scale, self.hidden.scale)
-        return clipped(self.hidden.codes(rounding.twice(sums, scale)), self.projection_clip)
+        return clipped(self.hidden.codes(self.rescale(sums, scale, axis=0)), self.projection_clip)
 
 
 def cell_power(cell: Quantized) -> int:
@@ -98,19 +116,37 @@ def cell_power(cell: Quantized) -> int:
     return power
 
 
-def _normalized(x: Array, gain: Quantized, bias: Array) -> Array:
+def _sum_of_squares(x: Array, *, in_neon: bool) -> Array:
+    """NEON's code first adds each four in 32 bits, which saturated gates overflow."""
+    squares, whole = x * x, x.shape[-1] // 8 * 8
+    if in_neon:
+        fours = squares[..., :whole].reshape(*x.shape[:-1], whole // 4, 4).sum(-1, dtype=np.int32)
+        squares = jnp.concatenate([fours, squares[..., whole:]], axis=-1)
+    return squares.astype(np.int64).sum(axis=-1, keepdims=True)
+
+
+def _weighted(x: Array, gain: Array, bias: Array, *, in_neon: bool) -> Array:
+    """The build for Arm has 64 bits here, which shows after the squares have overflowed."""
+    if not in_neon:
+        return shift_right(x * gain + bias, 10)
+    with jax.enable_x64(True):
+        wide = x.astype(np.int64) * gain.astype(np.int64) + bias.astype(np.int64)
+        up, away = ((wide + half) >> 10 for half in (512, 512 + (wide >> 63)))
+        return fixed_point.in_vectors(16, up, away, -1).astype(np.int32)
+
+
+def _normalized(x: Array, gain: Quantized, bias: Array, rescale: _Rescale) -> Array:
     count, least = x.shape[-1], max(1, int(10000 * np.float32(gain.scale)))
     with jax.enable_x64(True):
         wide = x.astype(np.int64)
         mean = divide_toward_zero(wide.sum(axis=-1, keepdims=True) * 1024, count)
-        squares = (wide * wide).sum(axis=-1, keepdims=True) * (2**20 // count)
+        squares = _sum_of_squares(x, in_neon=rescale.in_neon) * (2**20 // count)
         variance = divide_toward_zero(squares - mean * mean, 2**20).astype(np.int32)
         centred = 1024 * x - mean.astype(np.int32)
-    standard = rounding.twice_by(
-        centred, *functions.inverse_root(jnp.where(variance < 1, least, variance))
-    )
-    scaled = shift_right(standard * gain.steps + bias, 10)
-    return rounding.twice(scaled, gain.scale * 2**12).clip(*INT16)
+    inverse = functions.inverse_root(jnp.where(variance < 1, least, variance))
+    standard = rescale.either(rounding.twice_up_by, rounding.twice_by, centred, *inverse)
+    scaled = _weighted(standard, gain.steps, bias, in_neon=rescale.in_neon)
+    return rescale(scaled, gain.scale * 2**12).clip(*INT16)
 
 
 @op("LSTM", _SIGNATURE, **_DECLARED)
@@ -121,6 +157,7 @@ def lstm(
     cell_clip: float,
     proj_clip: float,
     time_major: bool = True,
+    in_neon: bool = False,
     out: Encoding,
     graph: Graph,
     node: Node,
@@ -135,6 +172,7 @@ def lstm(
         unprojected=unprojected,
         hidden=hidden.encoding,
         projection_clip=int(min(np.float32(proj_clip) / np.float32(out.scale), 127)),
+        rescale=_Rescale(in_neon),
     )
     bias = None if has_norms else w.joined(list(map(codes_of, w.biases)))
     driven, by_hidden = (
@@ -167,6 +205,7 @@ def basic_lstm(
     bias: Array,
     cell: Quantized,
     *,
+    rounding_for: Callable[[int, Sequence[int]], Rounding] = lambda *_: rounding.twice_up,
     graph: Graph,
     node: Node,
     kernels: Kernels,
@@ -175,7 +214,8 @@ def basic_lstm(
     joined = jnp.concatenate([x.codes, hidden.codes], axis=-1)
     sums = kernels.matmul(Factor(joined, 128), as_factor(w), bias, unchanged)
     bias_scale = Encoding.of(graph.tensors[list(node.operands)[3]]).scale
-    gates = rounding.twice_up(sums, 4096 * bias_scale).clip(*INT16)
+    rescale = rounding_for(math.prod(x.shape[:-1]), w.shape)
+    gates = rescale(sums, 4096 * bias_scale).clip(*INT16)
     added, news, kept, shown = jnp.split(gates, 4, axis=-1)
     news = shift_right(multiply_16(gate_sigmoid(added), gate_tanh(news)), 4)
     state = (news + multiply_16(gate_sigmoid(kept), cell.steps)).clip(*INT16)

@@ -72,7 +72,7 @@ def softmax_16_bit(x: Quantized, *, beta: float, tables_in: type = np.float64, t
         table = tables.interpolation_table(function, of, into, tables_in)
         return tables.interpolate(table, codes.clip(-32768, 32767))
 
-    logits = rounding.twice(-below_top(x), x.scale * beta, 10 / 65535)
+    logits = to.conventions.narrow(-below_top(x), x.scale * beta, 10 / 65535)
     weights = through(np.exp, 10, 32767, logits + 32767)
     total = weights.sum(axis=-1, keepdims=True, dtype=np.int32)
     zeros = fixed_point.leading_zeros(total)

@@ -1,7 +1,7 @@
 """Reductions over some axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -116,7 +116,13 @@ def sum_quantized(
 
 @op("MEAN", "T, static index -> T", T="q", facts=PER_SAMPLE)
 def mean_quantized(
-    x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, out: Encoding
+    x: Quantized,
+    axes: Array,
+    *,
+    keep_dims: bool,
+    rescale: Callable[..., Array] = rounding.twice_by,
+    kernels: Kernels,
+    out: Encoding,
 ) -> Array:
     resolved = resolve_axes(axes, len(x.shape))
     count = max(_count(x.shape, resolved), 1)
@@ -125,7 +131,7 @@ def mean_quantized(
     shift = min(count.bit_length() - 1, 32, 31 + exponent)
     multiplier = np.int32((mantissa << shift) // count), np.int32(exponent - shift)
     total = _total_of_steps(x, resolved, keep_dims, kernels)
-    return out.codes(rounding.twice_by(total, *multiplier))
+    return out.codes(rescale(total, *multiplier))
 
 
 @op("REDUCE_PROD", "T, static index -> T", T="q", facts=PER_SAMPLE)

@@ -45,7 +45,9 @@ Objection = Callable[[Sequence[Any], Sequence[Tensor]], str | None]
 Require = Callable[[Array, str], None]
 """Takes what must be true everywhere, and what the node has met if it is not."""
 
-_SERVICES = frozenset("out outs to window xp kernels require state call node graph".split())
+_SERVICES = frozenset(
+    "out outs to conventions window xp kernels require state call node graph".split()
+)
 _WINDOW_OPTIONS = (
     "padding",
     *("stride_d", "stride_h", "stride_w", "filter_height", "filter_width"),
@@ -127,7 +129,7 @@ class Rule:
         ]
         outs = [Encoding.of(graph.tensors[index]) for index in node.outputs]
         offered = {**node.options, **services, "node": node, "graph": graph, "outs": outs}
-        offered["out"] = outs[0] if outs else None
+        offered["out"], offered["conventions"] = outs[0] if outs else None, self.conventions
         if "window" in self.keywords:
             offered["window"] = _window(node.options)
         if "to" in self.keywords:

@@ -5,7 +5,16 @@ import numpy as np
 from tfl2jax.arrays import Array, Namespace
 from tfl2jax.ops.facts import ELEMENTWISE, TABULATED
 from tfl2jax.ops.registry import Require, op
-from tfl2jax.quant import Encoding, Output, Quantized, fixed_point, functions, rounding, tables
+from tfl2jax.quant import (
+    Conventions,
+    Encoding,
+    Output,
+    Quantized,
+    fixed_point,
+    functions,
+    rounding,
+    tables,
+)
 from tfl2jax.quant.floats import quotient, root
 
 
@@ -66,9 +75,11 @@ def negate_quantized(x: Quantized, *, to: Output) -> Array:
 
 
 @op("LOG", "T -> T", T="q", facts=TABULATED)
-def log_quantized(x: Quantized, *, out: Encoding) -> Array:
+def log_quantized(x: Quantized, *, out: Encoding, conventions: Conventions) -> Array:
     lowest = np.float32(out.limits()[0] - out.zero_point) * np.float32(out.scale)
-    return tables.through_table(x, lambda v: np.where(v > 0, tables.in_c("logf")(v), lowest), out)
+    return tables.through_table(
+        x, lambda v: np.where(v > 0, tables.in_c("logf")(v), lowest), out, conventions.multiply_add
+    )
 
 
 @op("SQRT", "T -> T", T="q", facts=ELEMENTWISE)
@@ -94,7 +105,11 @@ def inverse_root_8_bit(x: Quantized, *, out: Encoding, require: Require) -> Arra
 
 
 @op("RSQRT", "qint16 -> qint16", facts=ELEMENTWISE)
-def inverse_root_16_bit(x: Quantized, *, out: Encoding, require: Require) -> Array:
+def inverse_root_16_bit(
+    x: Quantized, *, out: Encoding, conventions: Conventions, require: Require
+) -> Array:
     require(x.steps >= 0, "a negative value")
     highest = (32767 - out.zero_point) * np.float32(out.scale)
-    return tables.through_table(x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest), out)
+    return tables.through_table(
+        x, lambda v: np.where(v > 0, 1 / np.sqrt(v), highest), out, conventions.multiply_add
+    )

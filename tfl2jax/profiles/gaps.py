@@ -36,7 +36,7 @@ def gap_in(profile: Profile, graph: Graph, node: Node) -> str:
     """A clause that says what is missing, for a node that only a reference rule computes."""
     inputs, outputs = graph.tensors_of(node)
     scheme = scheme_of(inputs, outputs[0]) or ""
-    covered = {kind for variant in profile.variants.get(node.op, ()) for kind in variant.schemes}
+    covered = {kind for variant in profile.variants_of(node.op) for kind in variant.schemes}
     if not covered:
         return "nor for any other quantized types"
     if scheme not in covered:

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,8 +24,9 @@ from tfl2jax.ops import (
 from tfl2jax.ops.facts import ELEMENTWISE, PER_ROW, TABULATED
 from tfl2jax.ops.lstm import CELL, FORGET, INPUT, OUTPUT, Weights, clipped
 from tfl2jax.ops.schemes import as_factor, codes_of
-from tfl2jax.profiles.profile import Profile
+from tfl2jax.profiles.profile import Profile, Variant
 from tfl2jax.quant import (
+    Conventions,
     Encoding,
     Output,
     Quantized,
@@ -123,7 +125,12 @@ def _is_plain_lstm(inputs: Sequence[Any], *_: object) -> bool:
 
 @MICRO.overrides("UNIDIRECTIONAL_SEQUENCE_LSTM", "qint8", _is_plain_lstm)
 def lstm(
-    x: Quantized, *operands: Any, cell_clip: float, time_major: bool, kernels: Kernels
+    x: Quantized,
+    *operands: Any,
+    cell_clip: float,
+    time_major: bool,
+    kernels: Kernels,
+    conventions: Conventions,
 ) -> tuple[Array, Array, Array]:
     """Built from the stand-alone ops: dense layers, the int16 activations, and MUL."""
     w, hidden, cell = Weights.of(operands), operands[17], operands[18]
@@ -134,10 +141,10 @@ def lstm(
 
     def dense(x: Quantized, w: Quantized, bias: Array | None) -> Array:
         sums = kernels.matmul(as_factor(x), as_factor(w), bias, unchanged)
-        return saturated(rounding.twice(sums, x.scale * w.scale, 2.0**-12))
+        return saturated(conventions.narrow(sums, x.scale * w.scale, 2.0**-12))
 
     def product(a: Array, b: Array, scale: float, out_scale: float) -> Array:
-        return rounding.twice(a * b, 2.0**-15 * scale, out_scale)
+        return conventions.narrow(a * b, 2.0**-15 * scale, out_scale)
 
     def step(carry: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
         sums = w.split(
@@ -159,3 +166,25 @@ def lstm(
         step, start, driven, kernels, time_major=time_major
     )
     return outputs, last, last_cell.astype(np.int16)
+
+
+MICRO_SINGLE_ROUNDING = Profile("micro-single-rounding")
+"""What its Make and CMake builds give by default, with CMSIS-NN or without."""
+
+_CHECKED_WITH_ONE_ROUNDING = """ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D
+DEQUANTIZE ELU FULLY_CONNECTED HARD_SWISH LEAKY_RELU LOGISTIC MUL PRELU QUANTIZE RELU RELU6 SOFTMAX
+SQUARED_DIFFERENCE SUB SUM SVDF TANH TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM""".split()
+
+
+def _rounding_once(op: str, variant: Variant) -> Iterator[Variant]:
+    conventions = variant.conventions
+    if conventions.narrow is rounding.twice:
+        conventions = replace(conventions, narrow=rounding.once_up)
+    if op in _CHECKED_WITH_ONE_ROUNDING:
+        yield replace(variant, conventions=conventions)
+
+
+MICRO_SINGLE_ROUNDING.overrides("MEAN", "qint8 qint16", facts=None, rescale=rounding.once_up_by)(
+    reductions.mean_quantized
+)
+MICRO_SINGLE_ROUNDING.adopt(MICRO, _rounding_once)

@@ -19,6 +19,7 @@ from tfl2jax.profiles.profile import Condition, Profile
 from tfl2jax.profiles.reference import has_plain_weights
 from tfl2jax.profiles.runs import runs_of
 from tfl2jax.quant import (
+    Conventions,
     Encoding,
     Output,
     Quantized,
@@ -49,7 +50,7 @@ OPTIMIZED.add(
 )
 
 
-def _is_grouped(inputs: Sequence[Any], *_: object) -> bool:
+def is_grouped(inputs: Sequence[Any], *_: object) -> bool:
     return bool(inputs[0].shape[-1:] != inputs[1].shape[-1:])
 
 
@@ -68,7 +69,7 @@ OPTIMIZED.add("CONV_2D", "qint16", _has_bias_of("int64"))
 OPTIMIZED.add("TRANSPOSE_CONV", "qint16", _has_narrow_sums, narrow=rounding.twice_up)
 OPTIMIZED.add("DEPTHWISE_CONV_2D TRANSPOSE_CONV", "qint16")
 OPTIMIZED.add("TRANSPOSE_CONV", "q8", narrow=rounding.twice_up)
-OPTIMIZED.add("CONV_2D", "q", _is_grouped)
+OPTIMIZED.add("CONV_2D", "q", is_grouped)
 OPTIMIZED.add("DEPTHWISE_CONV_2D", "quint8")
 OPTIMIZED.add("CONV_2D", "q", narrow=rounding.twice_up)
 OPTIMIZED.add("DEPTHWISE_CONV_2D", "qint8", narrow=rounding.twice_up)
@@ -143,8 +144,8 @@ def log_softmax(x: Quantized, *, kernels: Kernels, to: Output) -> Array:
     with jax.enable_x64(True):
         log_total = floats.narrowed(jnp.log(total.astype(np.float64)), total.dtype)
     codes, scale = x.codes.astype(np.float32), np.float32(x.scale)
-    offset = unfused(codes.max(axis=-1, keepdims=True) * scale) + log_total
-    steps = jnp.rint(unfused(codes * (16 * scale)) - 16 * offset).astype(np.int32)
+    offset = to.conventions.multiply_add(codes.max(axis=-1, keepdims=True), scale, log_total)
+    steps = jnp.rint(to.conventions.multiply_add(codes, 16 * scale, -16 * offset)).astype(np.int32)
     return to.codes_from_nominal(steps, 1 / 16, to.encoding.limits()[1])
 
 
@@ -179,12 +180,20 @@ def mean(x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, out: E
 
 
 @OPTIMIZED.overrides("SUM", "q", facts=PER_SAMPLE)
-def total(x: Quantized, axes: Array, *, keep_dims: bool, kernels: Kernels, out: Encoding) -> Array:
+def total(
+    x: Quantized,
+    axes: Array,
+    *,
+    keep_dims: bool,
+    kernels: Kernels,
+    out: Encoding,
+    conventions: Conventions,
+) -> Array:
     resolved = reductions.resolve_axes(axes, len(x.shape))
     scale = np.float32(x.scale) / np.float32(out.scale)
     count = np.float32(math.prod(x.shape[axis] for axis in resolved))
     sums = reductions.total_of_codes(x, resolved, keep_dims, kernels).astype(np.float32)
-    real = unfused(sums * scale) + np.float32(-x.zero_point) * scale * count
+    real = conventions.multiply_add(sums, scale, np.float32(-x.zero_point) * scale * count)
     return out.codes(fixed_point.round_away(real.clip(-(2.0**20), 2.0**20)).astype(np.int32))
 
 
@@ -215,11 +224,11 @@ def requantize(x: Quantized, *, out: Encoding) -> Array:
     lambda inputs, out, _: inputs[0].type == "float32" and Encoding.of(out).axis is None,
     facts=by_position(8),
 )
-def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
-    one_by_one = out.quantize(x := without_gradient(x), saturate=saturate)
+def quantize(x: Array, *, saturate: bool = False, out: Encoding, conventions: Conventions) -> Array:
+    one_by_one = out.quantize(x := without_gradient(x), saturate=saturate, cast=conventions.cast)
     if saturate:  # The edge that `float_io` adds is ours, and not the runtime's.
         return one_by_one
-    steps = fixed_point.x86_int32(jnp.rint(x * (1 / np.float32(out.scale))))
+    steps = conventions.cast(jnp.rint(x * (1 / np.float32(out.scale))))
     return fixed_point.in_vectors(8, out.codes(steps), one_by_one)
 
 
@@ -232,8 +241,8 @@ OPTIMIZED.add("QUANTIZE", "q qint2 qint4 quint4 qint32")
     lambda inputs, *_: inputs[0].quantization.axis is None,
     facts=by_position(8),
 )
-def dequantize(x: Quantized) -> Array:
-    return x.real_by_vectors
+def dequantize(x: Quantized, *, conventions: Conventions) -> Array:
+    return x.real_by_vectors(conventions.multiply_add)
 
 
 OPTIMIZED.add(

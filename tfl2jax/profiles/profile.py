@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +33,8 @@ class Profile:
     name: str
     is_complete: bool = False
     """Whether a node that no variant takes follows the reference rule, or is refused."""
+    base: "Profile | None" = None
+    """Takes the nodes that none of these variants takes."""
     variants: dict[str, list[Variant]] = field(default_factory=lambda: defaultdict(list))
     on_floats: dict[str, Variant] = field(default_factory=dict)
     """Where it treats NaN or infinities otherwise. Other float nodes follow the reference rule."""
@@ -49,7 +51,7 @@ class Profile:
         schemes: str,
         when: Condition | None = None,
         function: Callable[..., Any] | None = None,
-        facts: Facts = MIXES_SAMPLES,
+        facts: Facts | None = MIXES_SAMPLES,
         **conventions: Any,
     ) -> None:
         """A scheme is "hybrid", or a kind as `scheme_of` gives it. The first fit counts."""
@@ -62,7 +64,7 @@ class Profile:
         ops: str,
         schemes: str,
         when: Condition | None = None,
-        facts: Facts = MIXES_SAMPLES,
+        facts: Facts | None = MIXES_SAMPLES,
         **fixed: Any,
     ) -> Callable[[F], F]:
         def register(function: F) -> F:
@@ -70,6 +72,22 @@ class Profile:
             return function
 
         return register
+
+    def variants_of(self, op: str) -> list[Variant]:
+        return [*self.variants.get(op, ()), *(self.base.variants_of(op) if self.base else ())]
+
+    def _lists(self, op: str) -> bool:
+        """Also with no variant, which refuses its quantized nodes."""
+        return op in self.variants or bool(self.base and self.base._lists(op))
+
+    def _on_floats(self, op: str) -> Variant | None:
+        return self.on_floats.get(op) or (self.base._on_floats(op) if self.base else None)
+
+    def adopt(self, other: "Profile", change: Callable[[str, Variant], Iterable[Variant]]) -> None:
+        """Appends what `change` makes of each op's variants in another profile, but its base."""
+        self.on_floats.update(other.on_floats)
+        for op, variants in other.variants.items():
+            self.variants[op] += [new for variant in variants for new in change(op, variant)]
 
     def rule_for(self, graph: Graph, node: Node) -> Rule | None:
         """`None` if nothing computes the node as this runtime does."""
@@ -80,16 +98,16 @@ class Profile:
         scheme = None if is_float else scheme_of(inputs, outputs[0])
         if scheme is None:
             return self._float_rule(rule, node, inputs)
-        for variant in self.variants.get(node.op, ()):
+        for variant in self.variants_of(node.op):
             if scheme in variant.schemes and (
                 not variant.when or variant.when(inputs, outputs[0], node)
             ):
                 return _varied(rule, variant)
-        only_moves = rule.raw and node.op not in self.variants
+        only_moves = rule.raw and not self._lists(node.op)
         return rule if self.is_complete or only_moves else None
 
     def _float_rule(self, rule: Rule, node: Node, inputs: Sequence[Tensor | None]) -> Rule:
-        variant = self.on_floats.get(node.op)
+        variant = self._on_floats(node.op)
         takes_floats = variant and any(x and x.type in variant.schemes for x in inputs)
         return _varied(rule, variant) if variant and takes_floats else rule
 

@@ -20,9 +20,9 @@ from tfl2jax.ops.schemes import WeightedSum
 from tfl2jax.profiles.optimized import OPTIMIZED
 from tfl2jax.profiles.profile import Profile
 from tfl2jax.quant import Blocks, Conventions, Encoding, Output, Quantized, hybrid, rounding, tables
-from tfl2jax.quant.encoding import unfused, without_gradient
+from tfl2jax.quant.encoding import without_gradient
 
-XNNPACK = Profile("xnnpack")
+XNNPACK = Profile("xnnpack", base=OPTIMIZED)
 
 
 def _ratio(x: Tensor | Quantized | Encoding, out: Tensor | Encoding) -> Any:
@@ -208,27 +208,24 @@ def leaky_relu(x: Quantized, *, alpha: float, out: Encoding) -> Array:
     return out.codes((x.steps * namespace(x.codes).where(x.steps < 0, below, above) + 128) >> 8)
 
 
-def _takes_floats(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
+def takes_floats(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
     return bool(inputs[0].type == "float32" and Encoding.of(out).axis is None)
 
 
-@XNNPACK.overrides("QUANTIZE", "q8", _takes_floats, facts=ELEMENTWISE)
-def quantize(x: Array, *, saturate: bool = False, out: Encoding) -> Array:
+@XNNPACK.overrides("QUANTIZE", "q8", takes_floats, facts=ELEMENTWISE)
+def quantize(x: Array, *, saturate: bool = False, nan_as: float = np.inf, out: Encoding) -> Array:
     if saturate:  # The edge that `float_io` adds is ours, and not the runtime's.
         return out.quantize(without_gradient(x), saturate=True)
-    # A NaN ends up at the top of the range.
-    x = namespace(x).where(x == x, without_gradient(x), np.float32(np.inf))
+    x = namespace(x).where(x == x, without_gradient(x), np.float32(nan_as))
     return out.codes(rounding.in_float32(x, 1, out.scale))
 
 
 XNNPACK.add("DEQUANTIZE", "q8")
 
 
-def _from_real(scaled: Array, offset: Any, out: Encoding) -> Array:
-    """The zero point joins before the rounding, so it moves the ties."""
-    return replace(out, zero_point=0).codes(
-        rounding.in_float32(unfused(scaled) + np.float32(offset), 1)
-    )
+def _from_real(steps: Array, out: Encoding) -> Array:
+    """The zero point has joined before the rounding, so it moves the ties."""
+    return replace(out, zero_point=0).codes(rounding.in_float32(steps, 1))
 
 
 @XNNPACK.overrides(
@@ -246,10 +243,12 @@ def _from_real(scaled: Array, offset: Any, out: Encoding) -> Array:
     function=lambda v: np.where(v < 0, tables.in_c("expm1f")(v), v),
     facts=TABULATED,
 )
-def through_table(x: Quantized, *, function: tables.HostFunction, out: Encoding) -> Array:
+def through_table(
+    x: Quantized, *, function: tables.HostFunction, out: Encoding, conventions: Conventions
+) -> Array:
     def entries(x: Quantized) -> Array:
-        scaled = function(x.real).astype(np.float32) * (1 / np.float32(out.scale))
-        return _from_real(scaled, out.zero_point, out)
+        real, gain = function(x.real).astype(np.float32), 1 / np.float32(out.scale)
+        return _from_real(conventions.multiply_add(real, gain, np.float32(out.zero_point)), out)
 
     return tables.tabulate(x, entries)
 
@@ -263,14 +262,22 @@ def _takes_reduction(inputs: Sequence[Any], out: Tensor, node: Node) -> bool:
 @XNNPACK.overrides("SUM", "q8", _takes_reduction, is_mean=False, facts=PER_SAMPLE)
 @XNNPACK.overrides("MEAN", "q8", _takes_reduction, is_mean=True, facts=PER_SAMPLE)
 def total(
-    x: Quantized, axes: Array, *, keep_dims: bool, is_mean: bool, kernels: Kernels, out: Encoding
+    x: Quantized,
+    axes: Array,
+    *,
+    keep_dims: bool,
+    is_mean: bool,
+    kernels: Kernels,
+    out: Encoding,
+    conventions: Conventions,
 ) -> Array:
     resolved = reductions.resolve_axes(axes, len(x.shape))
     count = np.float32(max(math.prod(x.shape[axis] for axis in resolved), 1))
     scale = _ratio(x, out) * (1 / count if is_mean else np.float32(1))
-    offset = np.float32(out.zero_point) - count * np.float32(x.zero_point) * scale
+    multiply_add = conventions.multiply_add
+    offset = multiply_add(-count * np.float32(x.zero_point), scale, np.float32(out.zero_point))
     sums = reductions.total_of_codes(x, resolved, keep_dims, kernels)
-    return _from_real(sums.astype(np.float32) * scale, offset, out)
+    return _from_real(multiply_add(sums.astype(np.float32), scale, offset), out)
 
 
 def _takes_image(inputs: Sequence[Any], out: Tensor, _: Node) -> bool:
@@ -296,10 +303,6 @@ def resize(
     return ((values + 2**21) >> 22).astype(x.dtype)
 
 
-for _op, _variants in OPTIMIZED.variants.items():
-    XNNPACK.variants[_op] += _variants
-
-XNNPACK.on_floats.update(OPTIMIZED.on_floats)
 XNNPACK.add_for_floats(
     "ADD SUB MUL DIV CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED AVERAGE_POOL_2D "
     "MAX_POOL_2D",

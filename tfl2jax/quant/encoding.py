@@ -1,6 +1,6 @@
 """How a tensor's integer codes stand for real values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from tfl2jax.arrays import Array, is_traced, namespace, traced_once
 from tfl2jax.errors import UnsupportedError
 from tfl2jax.ir import Tensor, bits_of, code_range
 from tfl2jax.quant.fixed_point import in_vectors, round_away, x86_int32
-from tfl2jax.quant.floats import larger, quotient, smaller
+from tfl2jax.quant.floats import larger, narrowed, quotient, smaller
 
 
 class Activation(NamedTuple):
@@ -75,6 +75,21 @@ def unfused(product: Array) -> Array:
     return namespace(product).where(is_subnormal, product.dtype.type(0), product)
 
 
+def in_two_steps(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c`, as a build for x86-64 has it."""
+    return unfused(a * b) + c
+
+
+def in_one_step(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` in float32 with one rounding, as compilers for Arm have it."""
+    with jax.enable_x64(True):
+        a, b, c = (namespace(x).asarray(x, np.float64) for x in (a, b, c))
+        return narrowed(a * b + c, np.dtype(np.float32))
+
+
+MultiplyAdd = Callable[[Array, Array, Array], Array]
+
+
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """`real = scale * (code - zero_point)`. The defaults describe an unquantized tensor."""
@@ -130,13 +145,15 @@ class Encoding:
         steps = codes if self.dtype == np.int64 else self.steps(codes)
         return steps.astype(np.float32) * self.along(self.scale, codes, np.float32)
 
-    def quantize(self, real: Array, *, saturate: bool) -> Array:
-        """With ties away from zero. Without `saturate`, what int32 cannot hold casts as on x86."""
+    def quantize(
+        self, real: Array, *, saturate: bool, cast: Callable[[Array], Array] = x86_int32
+    ) -> Array:
+        """With ties away from zero. Without `saturate`, `cast` decides what int32 cannot hold."""
         xp = namespace(real)
         steps = round_away(true_divide(real, self.along(self.scale, real, np.float32)))
         if saturate:
             return self.codes(xp.nan_to_num(steps).clip(-(2.0**30), 2.0**30).astype(np.int32))
-        return self.codes(x86_int32(steps))
+        return self.codes(cast(steps))
 
     def nearest(self, real: Array) -> tuple[Array, Array]:
         """The nearest values that codes stand for, and where that took no saturation."""
@@ -179,11 +196,11 @@ class Quantized:
     def real(self) -> Array:
         return self.encoding.dequantize(self.codes)
 
-    @property
-    def real_by_vectors(self) -> Array:
+    def real_by_vectors(self, multiply_add: MultiplyAdd = in_two_steps) -> Array:
         """As LiteRT's optimized code has it. The last bit decides the order of tied scores."""
-        scaled = unfused(self.codes.astype(np.float32) * np.float32(self.scale))
-        return in_vectors(8, scaled + np.float32(-self.zero_point * self.scale), unfused(self.real))
+        scale, offset = np.float32(self.scale), np.float32(-self.zero_point * self.scale)
+        vectorized = multiply_add(self.codes.astype(np.float32), scale, offset)
+        return in_vectors(8, vectorized, unfused(self.real))
 
     @property
     def limit(self) -> int:

@@ -57,6 +57,12 @@ def shift_right(x: Array, bits: Array | int) -> Array:
     return (x >> bits) + rounds_up.astype(np.int32)
 
 
+def shift_right_up(x: Array, bits: Array | int) -> Array:
+    """The same with ties up, as NEON's rounding shifts have it."""
+    xp = namespace(bits)
+    return (x >> bits) + ((x >> xp.maximum(bits - 1, 0)) & xp.minimum(bits, 1))
+
+
 def shift_left(x: Array, bits: int, largest: int = INT32_MAX) -> Array:
     """`x * 2^bits`, saturating."""
     xp, limit = namespace(x), largest >> bits
@@ -91,6 +97,14 @@ def divide_toward_zero(x: Array, divisor: Array | int) -> Array:
 def x86_int32(x: Array) -> Array:
     """A float cast as on x86, where whatever int32 cannot hold becomes its lowest value."""
     return namespace(x).where(abs(x) < 2.0**31, x, float(INT32_MIN)).astype(np.int32)
+
+
+def arm_int32(x: Array) -> Array:
+    """A float cast as on Arm, which saturates, and makes a NaN zero."""
+    xp = namespace(x)
+    return xp.where(
+        x >= 2.0**31, np.int32(INT32_MAX), x86_int32(xp.where(x == x, x, np.float32(0)))
+    )
 
 
 def exact_log2(scale: float) -> int | None:

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from tfl2jax.arrays import Array
 from tfl2jax.quant import floats, hybrid
-from tfl2jax.quant.encoding import LINEAR, Activation, Encoding
+from tfl2jax.quant.encoding import LINEAR, Activation, Encoding, MultiplyAdd, in_two_steps
+from tfl2jax.quant.fixed_point import x86_int32
 from tfl2jax.quant.rounding import UNBOUNDED, Promise, Rounding, by_15_bits, twice
 
 
@@ -25,6 +26,9 @@ class Conventions:
     """How a hybrid op quantizes its float operand."""
     keeps_infinities: bool = False
     """Whether an activation without a bound lets infinities through."""
+    multiply_add: MultiplyAdd = in_two_steps
+    cast: Callable[[Array], Array] = x86_int32
+    """From float32 to int32."""
 
 
 @dataclass(frozen=True)

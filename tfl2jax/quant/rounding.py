@@ -103,9 +103,30 @@ def twice_up(
     mantissa, exponent = fixed_point.split_multiplier(np.divide(scale, out_scale))
     if promise.largest << max(int(exponent.max()), 0) < 2**29:
         return twice_by(x, mantissa, exponent, promise._replace(rectified=True))
-    right = np.maximum(-exponent, 0)
-    product = fixed_point.multiply(x << np.maximum(exponent, 0), mantissa)
-    return (product >> right) + ((product >> np.maximum(right - 1, 0)) & np.minimum(right, 1))
+    return twice_up_by(x, mantissa, exponent)
+
+
+def twice_up_by(x: Array, mantissa: Array, exponent: Array) -> Array:
+    xp = namespace(exponent)
+    product = fixed_point.multiply(x << xp.maximum(exponent, 0), mantissa)
+    return fixed_point.shift_right_up(product, xp.maximum(-exponent, 0))
+
+
+def once_up(
+    x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
+) -> Array:
+    """One rounding of the whole product, with ties up, as in LiteRT's matrix products on Arm."""
+    return once_up_by(x, *fixed_point.split_multiplier(np.divide(scale, out_scale)))
+
+
+def once_up_by(x: Array, mantissa: Array, exponent: Array) -> Array:
+    if exponent.max() < -1:
+        # The low word lies wholly below the bit that decides the rounding.
+        return (fixed_point.high_word(x, mantissa) + (1 << (-2 - exponent))) >> (-1 - exponent)
+    right = np.maximum(-exponent, 1)
+    x = x << (exponent + right)
+    doubled = (fixed_point.high_word(x, mantissa) << 1) + (((x * mantissa) >> 31) & 1)
+    return fixed_point.shift_right_up(doubled, right)
 
 
 def in_float64(

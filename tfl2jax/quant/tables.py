@@ -9,7 +9,7 @@ import numpy as np
 
 from tfl2jax.arrays import Array, namespace, traced_once
 from tfl2jax.ir import code_range
-from tfl2jax.quant.encoding import Encoding, Quantized
+from tfl2jax.quant.encoding import Encoding, MultiplyAdd, Quantized, in_two_steps
 from tfl2jax.quant.fixed_point import round_away, x86_int32
 
 HostFunction = Callable[[Array], Array]
@@ -39,10 +39,12 @@ def tabulate(x: Quantized, function: Callable[[Quantized], Array]) -> Array:
     return at_codes(function(Quantized(every_code(dtype), x.encoding)), x.codes, dtype)
 
 
-def through_table(x: Quantized, function: HostFunction, out: Encoding) -> Array:
+def through_table(
+    x: Quantized, function: HostFunction, out: Encoding, multiply_add: MultiplyAdd = in_two_steps
+) -> Array:
     """A float32 function, by the table that TFLite builds for codes of this width."""
     if out.dtype == np.int16:
-        table = interpolation_table(function, x.encoding, out, np.float32)
+        table = interpolation_table(function, x.encoding, out, np.float32, multiply_add)
         return interpolate(table, x.codes.astype(np.int32)).astype(np.int16)
 
     def entries(x: Quantized) -> Array:
@@ -51,17 +53,23 @@ def through_table(x: Quantized, function: HostFunction, out: Encoding) -> Array:
     return tabulate(x, entries)
 
 
-def interpolation_table(function: HostFunction, of: Encoding, to: Encoding, dtype: Any) -> Array:
+def interpolation_table(
+    function: HostFunction,
+    of: Encoding,
+    to: Encoding,
+    dtype: Any,
+    multiply_add: MultiplyAdd = in_two_steps,
+) -> Array:
     """513 points, each moved by half the error that a straight line makes after it."""
     (start, stop), (lowest, highest) = (
         dtype(side.scale) * np.array([-32768 - side.zero_point, 32767 - side.zero_point], dtype)
         for side in (of, to)
     )
     step, gain = (stop - start) / 512, 65536 / (highest - lowest)
-    points = start + np.arange(513, dtype=dtype) * step
-    values, middles = function(points) * gain, function(points[:-1] + step / 2) * gain
-    entries = round_away(values[:-1])
-    errors = round_away((values[1:] + entries) / 2) - round_away(middles)
+    points = multiply_add(np.arange(513, dtype=dtype), step, start)
+    values, middles = function(points), function(points[:-1] + step / 2) * gain
+    entries = round_away(values[:-1] * gain)
+    errors = round_away(multiply_add(values[1:], gain, entries) / 2) - round_away(middles)
     table = np.append(entries - round_away(errors / 2), round_away(function(stop[None]) * gain))
     return np.nan_to_num(table + to.zero_point, nan=32767).clip(-32768, 32767).astype(np.int32)
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import platform
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,13 @@ _RESOLVERS = {
 def run_litert(
     runtime: str, model: bytes, calls: list[list[Any]], signature: str | None, keep_state: bool
 ) -> list[list[Any]]:
+    if runtime.endswith("-arm") and platform.machine() not in ("aarch64", "arm64"):
+        raise RuntimeError("it needs an Arm machine. Record the outputs there, and pass expected=.")
+
     from ai_edge_litert import interpreter as litert
 
     def start() -> Any:
-        resolver = litert.OpResolverType[_RESOLVERS[runtime]]
+        resolver = litert.OpResolverType[_RESOLVERS[runtime.removesuffix("-arm")]]
         return litert.Interpreter(model_content=model, experimental_op_resolver_type=resolver)
 
     interpreter, results = None, []

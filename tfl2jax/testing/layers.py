@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from tfl2jax.api.model import Model, plan_of
 from tfl2jax.errors import UnsupportedError
 from tfl2jax.ir import Node
 from tfl2jax.quant import Encoding
+from tfl2jax.testing.findings import Findings
 from tfl2jax.testing.judging import Judge, Verdict
 from tfl2jax.testing.oracle import Oracle
+from tfl2jax.testing.parity import NO_TOLERANCE, Tolerance
 from tfl2jax.testing.probed import Probed
 from tfl2jax.testing.report import NearTie, Report, Row, Tally
 from tfl2jax.testing.running import ONE_BY_ONE, Arrays, Call, Way, in_every_way, in_form, in_steps
@@ -22,20 +25,21 @@ from tfl2jax.testing.sides import OtherModel, Runtime
 class Comparison:
     """Judges a model's outputs, and sums up every tensor's errors."""
 
-    def __init__(self, model: Model, other: Oracle | str | Model):
+    def __init__(
+        self, model: Model, other: Oracle | str | Model, tolerance: Tolerance = NO_TOLERANCE
+    ):
         if any(isinstance(x, Model) and plan_of(x).settings.carry for x in (model, other)):
             raise UnsupportedError(
                 "A comparison of inner tensors needs the file's own inputs. Load the model without "
                 "carry=, and pass its state as inputs. For the outputs alone, pass expected=."
             )
-        self.model, self.probed = model, Probed(model)
+        self.model, self.probed = model, Probed(model, tolerance)
         self.other = (
             Runtime(self.probed, other, self.probed.arithmetic)
             if isinstance(other, Oracle)
             else OtherModel(self.probed, other)
         )
-        self.count = 0
-        self.failures = list[tuple[int, str]]()
+        self.findings = Findings(model, tolerance)
         self.near_ties = list[NearTie]()
         self.together, self.alone = defaultdict[int, Tally](Tally), defaultdict[int, Tally](Tally)
         self.saturated = defaultdict[int, list[float]](list)
@@ -52,25 +56,27 @@ class Comparison:
         """Judges results that the caller has, from any number of runs in each way."""
         judge = Judge(self.model, self.probed, self.other, calls)
         self._judge(judge, results)
-        if self.failures:
+        if self.findings.failures:
             self._tally_inner(judge)
 
     def _judge(self, judge: Judge, results: Mapping[Way, Sequence[Sequence[Arrays]]]) -> None:
         for way, runs in results.items():
             for run in runs:
                 cases = judge.verdicts(way, run), judge.shaped(way, run), judge.expected
-                for sample, case in enumerate(zip(*cases, strict=True), self.count):
-                    self._record(way, sample, *case)
-        self.count += len(judge.calls)
+                for call, case in enumerate(zip(*cases, strict=True)):
+                    self._record(way, call, *case)
+        self.findings.count += len(judge.calls)
 
     def _record(
-        self, way: Way, sample: int, verdict: Verdict, outputs: Arrays, expected: Arrays
+        self, way: Way, call: int, verdict: Verdict, outputs: Arrays, expected: Arrays
     ) -> None:
         for place, index in enumerate(self.probed.outputs):
             ok = place not in verdict.missed
             self._add(self.together[index], index, outputs[place], expected[place], ok)
-        if not verdict.ok:
-            self.failures.append((sample, way.name))
+        sample, indices = self.findings.count + call, self.probed.outputs
+        ours, theirs = (dict(zip(indices, side, strict=True)) for side in (outputs, expected))
+        off = [] if verdict.ok else [indices[place] for place in verdict.missed]
+        self.findings.add(call, way.name, ours, theirs, off)
         for place, node in zip(verdict.missed, verdict.ties, strict=False):
             index, final = self.probed.outputs[place], Tally()
             self._add(final, index, outputs[place], expected[place], False)
@@ -109,13 +115,8 @@ class Comparison:
         return Row(tensor, op, node, *figures)
 
     def report(self) -> Report:
-        failing = sorted({sample for sample, _ in self.failures})
+        rows = tuple(self._row(index) for index in self.probed.inner if index in self.alone)
+        report = self.findings.report(self.other.name, rows)
         worst = {tie.sample: tie for tie in sorted(self.near_ties, key=lambda tie: -tie.snr)}
-        return Report(
-            against=self.other.name,
-            samples=self.count,
-            failing_samples=tuple(failing),
-            rows=tuple(self._row(index) for index in self.probed.inner if index in self.alone),
-            near_ties=tuple(worst[sample] for sample in sorted(worst.keys() - failing)),
-            failing_ways=tuple(dict.fromkeys(name for _, name in self.failures)),
-        )
+        ties = tuple(worst[sample] for sample in sorted(worst.keys() - report.failing_samples))
+        return replace(report, near_ties=ties, versions={**report.versions, **self.other.versions})

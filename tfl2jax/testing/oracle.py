@@ -26,7 +26,8 @@ class OracleError(Error):
 class Oracle:
     """A child process that serves many runs, and is started again if one aborts it."""
 
-    def __init__(self) -> None:
+    def __init__(self, python: str = sys.executable) -> None:
+        self._python = python
         self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -53,7 +54,7 @@ class Oracle:
     ) -> list[Arrays]:
         """Each call's outputs. Inputs and outputs are in the subgraph's order.
 
-        The runtime is "reference", "optimized" or "xnnpack" (LiteRT's kernel sets), or "micro".
+        The runtime is the name of the arithmetic that models it.
         """
         if runtime == "micro":
             outputs = len(formats.read(model).graphs[0].outputs)
@@ -77,7 +78,7 @@ class Oracle:
     def _ask(self, function: str, *arguments: Any) -> list[Any]:
         if self._child is None:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            command = [sys.executable, "-P", str(Path(__file__).with_name("_child.py"))]
+            command = [self._python, "-P", str(Path(__file__).with_name("_child.py"))]
             pipe = subprocess.PIPE
             self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
         assert self._child.stdin and self._child.stdout

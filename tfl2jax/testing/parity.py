@@ -1,10 +1,13 @@
 """The parity rule: when two runtimes' outputs count as the same."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tfl2jax.errors import InputError
 
 FLOAT_TOLERANCE = 1e-4
 """Of the expected output's peak magnitude."""
@@ -14,6 +17,38 @@ HALF_TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}
 
 LAST_BITS = 64 * float(np.finfo(np.float32).eps)
 """Of the peak too: what another order of float32 sums may change."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The caller's own, for each value. What the parity rule allows is still allowed."""
+
+    atol: float = 0
+    rtol: float = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (isinstance(value, int | float | np.number) and 0 <= float(value) < np.inf):
+                raise InputError(f"{name} must be a number from 0 up, not {value!r}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.atol or self.rtol)
+
+    def covers(self, actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+        return actual.shape == expected.shape and not self.misses(actual, expected, 0).any()
+
+    def misses(
+        self, actual: NDArray[Any], expected: NDArray[Any], of_peak: float = FLOAT_TOLERANCE
+    ) -> NDArray[np.bool_]:
+        if object in (actual.dtype, expected.dtype) or not (self or expected.dtype.kind in "fcV"):
+            return np.asarray(actual != expected)
+        ours, theirs = actual.astype(complex), expected.astype(complex)
+        floor = of_peak * peak(expected) * (expected.dtype.kind not in "iub")
+        is_close = np.isclose(ours, theirs, self.rtol, self.atol, equal_nan=True)
+        return np.asarray(~(is_close | np.isclose(ours, theirs, 0, floor)))
+
+
+NO_TOLERANCE = Tolerance()
 
 
 def gap(actual: NDArray[Any], expected: NDArray[Any]) -> float:

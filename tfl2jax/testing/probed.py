@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax.api.model import Model, plan_of, sibling_of, stored_module_of
@@ -21,7 +22,14 @@ Trace = dict[int, NDArray[Any]]
 
 
 class Probed:
-    def __init__(self, model: Model):
+    def __init__(
+        self,
+        model: Model,
+        own: parity.Tolerance = parity.NO_TOLERANCE,
+        *,
+        only_outputs: bool = False,
+    ):
+        self.own_tolerance = own
         plan = plan_of(model)
         self.model = sibling_of(model, float_io=False)
         self.module, self.entry = stored_module_of(model), plan.graph.index
@@ -38,7 +46,7 @@ class Probed:
         self.tolerance = max(
             [parity.FLOAT_TOLERANCE, *(x for t, x in parity.HALF_TOLERANCES.items() if t in types)]
         )
-        self.inner = tuple(self.writers)
+        self.inner = tuple(i for i in self.writers if i in self.outputs or not only_outputs)
         self.deciders = {n for n in self.graph.nodes if probes.decides(self.module, self.graph, n)}
         self._showing = functools.cache(self.model.select)
 
@@ -68,6 +76,13 @@ class Probed:
     ) -> bool:
         """The parity rule for one tensor, which a side may hold as codes or as real values."""
         tensor = self.graph.tensors[index]
+        if self.own_tolerance:
+            # Real values that stand for codes are a last bit off whole steps.
+            steps = (in_steps(x, tensor) for x in (ours, theirs))
+            if self.own_tolerance.covers(
+                *(np.round(x, 2) if tensor.is_quantized else x for x in steps)
+            ):
+                return True
         if tensor.is_quantized and (ours.dtype.kind == "f") != (theirs.dtype.kind == "f"):
             return parity.gap(in_steps(ours, tensor), in_steps(theirs, tensor)) <= 0.501
         if self.kind == "integer":

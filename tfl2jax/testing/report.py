@@ -1,19 +1,31 @@
 """The outcome of a comparison, as records, as a text table and as HTML."""
 
 import html
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfl2jax import markup
-from tfl2jax.errors import printable
+from tfl2jax.errors import InputError, printable
+from tfl2jax.model.files import write_atomically
 from tfl2jax.testing import parity
+from tfl2jax.testing.plot import plot
 
 _MOST_PRINTED_ROWS = 40
+_PAGE = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"/>
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'"/>
+<title>{title}</title>
+<style>body {{font-family: sans-serif; margin: 2em}} td, th {{padding: 0.1em 0.6em}}</style>
+</head><body><h1>{title}</h1>{body}</body></html>
+"""
 
 
 class Tally:
@@ -72,6 +84,23 @@ class NearTie:
     snr: float
 
 
+@dataclass(frozen=True)
+class Difference:
+    """One element that is off."""
+
+    sample: int
+    tensor: str
+    index: tuple[int, ...]
+    ours: Any
+    theirs: Any
+
+    def __str__(self) -> str:
+        return (
+            f"sample {self.sample}, {self.tensor!r} at {list(self.index)}: "
+            f"{self.ours!r} here, and {self.theirs!r} there"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     against: str
@@ -82,6 +111,19 @@ class Report:
     """One for each sample that diverges without failing."""
     failing_ways: tuple[str, ...] = ()
     """The ways of calling that gave a failing sample."""
+    first_difference: Difference | None = None
+    matching: tuple[str, ...] | None = None
+    """After a mismatch with recorded tensors, the arithmetics that do reproduce them."""
+    top_label_agreement: float | None = None
+    """For a classifier, the share of samples whose best class is the same on both sides."""
+    atol: float = 0
+    rtol: float = 0
+    model: str = ""
+    sha256: str = ""
+    """Of the file, with any edits."""
+    arithmetic: str = ""
+    backend: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -101,6 +143,20 @@ class Report:
         return list(map(asdict, self.rows))
 
     def summary(self) -> str:
+        parts = [self._verdict(), self._advice()]
+        if self.top_label_agreement is not None and not self.ok:
+            parts.append(f"The top label agrees for {self.top_label_agreement:.1%} of the samples.")
+        return " ".join(filter(None, parts))
+
+    def _advice(self) -> str:
+        if self.matching is None:
+            return ""
+        if not self.matching:
+            return "No other arithmetic matches."
+        return f"They do match {' or '.join(f'arithmetic={name!r}' for name in self.matching)}."
+
+    def _verdict(self) -> str:
+        within = f" within atol={self.atol:g}, rtol={self.rtol:g}" * bool(self.atol or self.rtol)
         if not self.ok:
             return (
                 f"{len(self.failing_samples)} of {self.samples} samples differ from "
@@ -108,7 +164,7 @@ class Report:
                 f"{', '.join(self.failing_ways)}. {self._blame()}"
             ).rstrip()
         if not self.near_ties:
-            return f"All {self.samples} samples agree with {self.against}."
+            return f"All {self.samples} samples agree with {self.against}{within}."
         worst = min(self.near_ties, key=lambda tie: tie.snr)
         return (
             f"{len(self.near_ties)} of {self.samples} samples end apart from {self.against}. "
@@ -118,7 +174,7 @@ class Report:
 
     def _blame(self) -> str:
         """Names an op only if it is off by itself."""
-        if not (row := self.first_divergence):
+        if self.matching or not (row := self.first_divergence):
             return ""
         if row.ok_alone is False:
             return f"The first op to diverge is {_place(row)}."
@@ -138,13 +194,42 @@ class Report:
         table = markup.text_table([_HEADINGS, *map(_cells, rows)])
         more = len(self.rows) - len(rows)
         left_out = f"\n({more} more rows are in records())" if more else ""
-        return f"{self.summary()}\n{table}{left_out}"
+        where = f"\nFirst difference: {self.first_difference}" * bool(self.first_difference)
+        return f"{self.summary()}{where}\n{table}{left_out}"
 
     def _repr_html_(self) -> str:
+        is_flat = not any(math.isfinite(row.snr) for row in self.rows)
+        return self._html("" if is_flat else plot(self.records()), longest_name=48)
+
+    def _html(self, middle: str, longest_name: int) -> str:
         bold = 1 + self.rows.index(first) if (first := self.first_divergence) else None
-        table = markup.html_table([_HEADINGS, *map(_cells, self.rows)], bold)
-        summary = html.escape(self.summary())
-        return f'<p style="overflow-wrap:anywhere">{summary}</p>{_plot(self.rows)}{table}'
+        cells = (_cells(row, longest_name) for row in self.rows)
+        texts = (
+            self.summary(),
+            self.first_difference and f"First difference: {self.first_difference}",
+        )
+        lines = (f'<p style="overflow-wrap:anywhere">{html.escape(x)}</p>' for x in texts if x)
+        return f"{''.join(lines)}{middle}{markup.html_table([_HEADINGS, *cells], bold)}"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained `.html` file, or strict `.json`."""
+        check_report_name(target := Path(path))
+        if target.suffix.lower() == ".json":
+            fields = {"ok": self.ok, "summary": self.summary(), **asdict(self)}
+            fields["first_divergence"] = self.first_divergence and asdict(self.first_divergence)
+            text = json.dumps(_strict(fields), indent=1, allow_nan=False) + "\n"
+        else:
+            names = "model", "sha256", "arithmetic", "backend", "against", "samples", "atol", "rtol"
+            facts = [("", ""), *((x, getattr(self, x)) for x in names), *self.versions.items()]
+            body = self._html(markup.html_table(facts) + plot(self.records()), longest_name=1000)
+            title = f"{'Passed' if self.ok else 'Failed'}: {printable(self.model)}"
+            text = _PAGE.format(title=html.escape(title), body=body)
+        write_atomically(target, text.encode(errors="backslashreplace"))
+
+
+def check_report_name(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm", ".json"):
+        raise InputError(f"A report's name must end in .html or .json, unlike {str(path)!r}.")
 
 
 _HEADINGS = ["node", "op", "error", "SNR dB", "error alone", "SNR alone", "saturated", "", "tensor"]
@@ -154,44 +239,30 @@ def _place(at: Row | NearTie) -> str:
     return f"{printable(at.op)} (node {at.node}, output {at.tensor!r})"
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row, longest_name: int = 48) -> list[str]:
     numbers = (
         "" if x is None else f"{x:.3g}"
         for x in (row.error, row.snr, row.error_alone, row.snr_alone)
     )
     saturated = "" if row.saturation is None else f"{row.saturation:.0%}"
     verdict = "ok" if row.ok else "differs"
-    return [str(row.node), row.op, *numbers, saturated, verdict, markup.shortened(row.tensor, 48)]
-
-
-def _plot(rows: Sequence[Row]) -> str:
-    """Signal-to-noise by tensor. An exact one sits at the top."""
-    if not any(math.isfinite(row.snr) for row in rows):
-        return ""
-
-    def height(decibels: float) -> float:
-        return 150 - 1.6 * min(max(decibels, 0), 80)
-
-    parts = [
-        f'<path d="M50 {height(n)}H630" stroke="#8884"/>'
-        f'<text x="0" y="{height(n) + 4}">{n}{"+" * (n == 80)} dB</text>'
-        for n in range(0, 81, 20)
+    return [
+        str(row.node),
+        row.op,
+        *numbers,
+        saturated,
+        verdict,
+        markup.shortened(row.tensor, longest_name),
     ]
-    for place, (label, name, colour) in enumerate(
-        [("accumulated", "snr", "#1f77b4"), ("op alone", "snr_alone", "#e6820e")]
-    ):
-        points = [
-            (60 + 560 * (i + 0.5) / len(rows), height(value))
-            for i, row in enumerate(rows)
-            if (value := getattr(row, name)) is not None
-        ]
-        line = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-        parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}"/>')
-        parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}"/>' for x, y in points]
-        parts.append(f'<text x="{50 + 100 * place}" y="10" fill="{colour}">{label}</text>')
-    parts.append(
-        '<text x="50" y="168">Signal-to-noise of each tensor, in the order of the table</text>'
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN, infinities, bytes or complex numbers, so those are spelled out."""
+    if isinstance(value, dict):
+        return {key: _strict(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    is_odd = isinstance(value, bytes | complex) or (
+        isinstance(value, float) and not math.isfinite(value)
     )
-    return (
-        f'<svg width="640" height="175" font-size="11" fill="currentColor">{"".join(parts)}</svg>'
-    )
+    return str(value) if is_odd else value

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from tfl2jax import formats
 from tfl2jax.api.model import Model, plan_of, sibling_of
-from tfl2jax.errors import InputError, UnsupportedError
-from tfl2jax.ir import Graph, Module
+from tfl2jax.errors import UnsupportedError
+from tfl2jax.ir import Module
 from tfl2jax.passes import halves
 from tfl2jax.testing import parity, probes
 from tfl2jax.testing.oracle import MODELLED_VERSION, Oracle, OracleError
@@ -26,15 +26,24 @@ class Runtime:
     def __init__(self, probed: Probed, oracle: Oracle, kernels: str):
         if probed.module.dialect != "tflite":
             raise OracleError("LiteRT does not run Circle. Pass expected= or against='fake_quant'.")
+        if kernels == "micro-single-rounding":
+            raise OracleError(
+                "No wheel of TFLite Micro rounds once. Pass recorded outputs as expected=."
+            )
         self.probed, self.oracle, self.kernels = probed, oracle, kernels
 
     @property
     def name(self) -> str:
         if self.kernels == "micro":
             return "TFLite Micro"
+        name = _KERNEL_SETS[self.kernels.removesuffix("-arm")]
         if (version := self.oracle.litert_version()) == MODELLED_VERSION:
-            return _KERNEL_SETS[self.kernels]
-        return f"{_KERNEL_SETS[self.kernels]} {version} (tfl2jax models {MODELLED_VERSION})"
+            return name
+        return f"{name} {version} (tfl2jax models {MODELLED_VERSION})"
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {} if self.kernels == "micro" else {"litert": self.oracle.litert_version()}
 
     def outputs(self, calls: Sequence[Call]) -> Sequence[Arrays]:
         """Where the reference kernels refuse a file, the oracle is the kernel set that runs it."""
@@ -121,12 +130,7 @@ class OtherModel:
             module = probes.exposed(probed.module, probed.entry, probed.outputs)
             other = probed.variant(module, other, probed.entry)
         plan = plan_of(other)
-        theirs = plan.blueprint.stored.graphs[plan.graph.index]
-        if _wiring(theirs) != _wiring(probed.module.graphs[probed.entry]):
-            raise InputError(
-                "against= needs a model with the same graph, to compare tensor by tensor. For the "
-                "outputs alone, pass the inputs and expected=other.predict(*inputs)."
-            )
+        self.versions = dict[str, str]()
         self.probed, self.model = probed, sibling_of(other, float_io=False)
         self.name, self.is_real = (
             f"{plan.blueprint.arithmetic!r} arithmetic",
@@ -145,6 +149,12 @@ class OtherModel:
         return ONE_BY_ONE(self._selected[key], calls)
 
 
-def _wiring(graph: Graph) -> tuple[object, ...]:
+def have_one_graph(model: Model, other: Model) -> bool:
+    return _wiring(model) == _wiring(other)
+
+
+def _wiring(model: Model) -> tuple[object, ...]:
+    plan = plan_of(model)
+    graph = plan.blueprint.stored.graphs[plan.graph.index]
     shapes = [tensor.declared_shape for tensor in graph.tensors]
     return graph.inputs, shapes, [(node.inputs, node.outputs) for node in graph.nodes]
