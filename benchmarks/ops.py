@@ -35,7 +35,8 @@ def in_litert(file, inputs):
 def in_micro(file, inputs):
     from tflite_micro.python.tflite_micro import runtime
 
-    interpreter, count = runtime.Interpreter.from_bytes(file), len(tfl2jax.inspect(file).outputs)
+    interpreter = runtime.Interpreter.from_bytes(file, arena_size=2**20)
+    count = len(tfl2jax.inspect(file).outputs)
 
     def call():
         for place, x in enumerate(inputs):

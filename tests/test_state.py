@@ -139,3 +139,12 @@ def test_classes_are_drawn_by_their_odds():
     odds = np.float32([[0.5, 0.3, 0.2]])
     drawn = two_draws("MULTINOMIAL", np.log(odds) + 4, np.int32(5000), type="int32")
     assert stats.chisquare(np.bincount(drawn), [5000, 3000, 2000]).pvalue > 0.01
+
+
+def test_a_variable_that_nothing_writes_makes_no_stream():
+    net = Net()
+    zeros = net.tensor("float32", (1, 2), is_variable=True)
+    model = tfl2jax.load(
+        file_of(net.returning(net.add("SUB", zeros, net.input("float32", (1, 2)))))
+    )
+    assert model.predict([[1, 2], [3, 4]]).tolist() == [[-1, -2], [-3, -4]]

@@ -98,7 +98,10 @@ class Plan:
                 self.module, used = schedule.with_subgraphs(module, graph, ())
             self._check(self.graph, used)
             self.stateful = bool(holders)
-            self.is_streaming = not all(state.takes_whole_sequences(graph, n) for n in holders)
+            self.is_streaming = not all(
+                state.takes_whole_sequences(graph, n) or state.only_reads_variables(graph, n)
+                for n in holders
+            )
             if not (graph.outputs or self.is_streaming):
                 raise FormatError("it has no outputs. Export it again, or name some in outputs=.")
         self.on_host = segments.on_strings(self.module, self.graph)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfl2jax.ir import DTYPES, Graph, Module, Node, Tensor
+from tfl2jax.ops import find_rule
 from tfl2jax.ops.random import GENERATING_OPS, initial_generator
 from tfl2jax.ops.recurrent import SEQUENCE_OPS
 from tfl2jax.ops.variables import State, generator_key, resource_key, variable_key
@@ -61,6 +62,14 @@ def takes_whole_sequences(graph: Graph, node: Node) -> bool:
         return False
     shape = graph.tensors[next(node.operands)].declared_shape
     return len(shape) == 3 and shape[not node.options["time_major"]] != 1
+
+
+def only_reads_variables(graph: Graph, node: Node) -> bool:
+    """onnx2tf marks the zeros that a GRU starts from as a variable, which then never changes."""
+    rule = find_rule(graph, node)
+    if not rule or rule.takes_any("state", "call") or node.op.startswith("CUSTOM"):
+        return False
+    return not rule.with_role(node, "state")
 
 
 def initializers(module: Module) -> tuple[int, ...]:
