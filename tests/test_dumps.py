@@ -51,6 +51,7 @@ def test_every_format_gives_the_values_back(name, tmp_path_factory, data, type):
     "text",
     [
         ",0,1,2\n0,1,-2,3\n1,4,5,6\n",
+        "row,0,1,2\n0,1,-2,3\n1,4,5,6",
         "sample,a,b,c\n1,1,-2,3\n2,4,5,6",
         '"1","-2","3",\n"4","5","6",\n,,,\n',
         "[[ 1. -2.  3.]\n [ 4.  5.  6.]]",
@@ -83,6 +84,7 @@ def test_a_free_length_takes_the_whole_file(tmp_path):
         ("x.bin", "123", "3 bytes, but each value .* has 2"),
         ("x.csv", "", "has 0 values"),
         ("x.csv", "1,2,3\n4 ... 6", r"line 2 has '\.\.\.'"),
+        ("x.csv", "7,2,x\n4,5,6", "line 1 has 'x'"),
         ("x.csv", "1,2,70000", "70000, which .* cannot hold"),
         ("x.c", "int a[] = {1}; int b[] = {2};", "2 arrays"),
     ],

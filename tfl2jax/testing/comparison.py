@@ -152,7 +152,7 @@ def _with_other_graph(
     source = OtherGraph(model, other)
     recorded = Recorded(model.select(source.shared), Findings(model, tolerance), tolerance)
     for calls in _calls(model, inputs):
-        recorded.add(calls, source.tensors(calls))
+        recorded.add(calls, source.tensors(calls), [spec.index for spec in model.outputs])
     return recorded.report(file_name(other))
 
 

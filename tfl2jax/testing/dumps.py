@@ -23,7 +23,7 @@ _COMMENTS = re.compile(r"/\*.*?(?:\*/|\Z)|(?://|#).*?$", re.DOTALL | re.MULTILIN
 _ARRAY_START = re.compile(r"=\s*\{")
 _BYTE_TYPE = re.compile(r"\b(?:char|u?int8_t|byte)\b")
 _NUMBER = re.compile(
-    r"([-+]?(?:0x[\da-f]+|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?))[ful]{0,3}", re.I
+    r"([-+]?(?:0x[\da-f]+|(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?))[ful]{0,3}", re.I
 )
 _CELL = re.compile(r"""[^\s,;|\[\]{}()"']+""")
 _ROW_NUMBER_HEADINGS = re.compile(r"""["']?(?:|i|n|id|idx|index|row|sample)["']?\s*[,;\t|]""", re.I)
@@ -103,7 +103,7 @@ def _of_table(text: str, spec: TensorSpec, size: int | None) -> NDArray[Any]:
         text = re.sub(r"(?<=\d),(?=\d)", ".", text)  # As spreadsheets in much of Europe have it.
     lines = text.replace("\u2212", "-").splitlines()
     rows = list(map(_CELL.findall, lines))
-    start = next((n for n, row in enumerate(rows) if row and all(map(_NUMBER.fullmatch, row))), 0)
+    start = next((n for n, row in enumerate(rows) if _holds_values(row)), 0)
     heading = next((line for line in reversed(lines[:start]) if line.strip()), None)
     if _is_heading(rows[start:], size):
         heading, start = lines[start], start + 1
@@ -111,6 +111,12 @@ def _of_table(text: str, spec: TensorSpec, size: int | None) -> NDArray[Any]:
     if heading and _ROW_NUMBER_HEADINGS.match(heading) and _counts_up([r[0] for r in rows if r]):
         rows = [row[1:] for row in rows]
     return _typed(_numbers(rows, 1 + start), spec, is_hex="0x" in text.lower())
+
+
+def _holds_values(row: Sequence[str]) -> bool:
+    """Also with a slip in it, which must not pass for a heading. That may number its columns."""
+    numbers = list(filter(_NUMBER.fullmatch, row))
+    return 2 * len(numbers) > len(row) and (len(numbers) == len(row) or not _counts_up(numbers))
 
 
 def _counts_up(cells: Sequence[str]) -> bool:

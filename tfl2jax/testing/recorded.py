@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,15 +46,20 @@ class Recorded:
             columns[spec.index] = _typed(whole, like.dtype, stored).reshape(count, *like.shape)
         return [{index: x[n, ...] for index, x in columns.items()} for n in range(count)]
 
-    def add(self, calls: Sequence[Call], theirs: Sequence[Trace]) -> None:
-        results, failures = in_every_way(self.model, calls), len(self.findings.failures)
+    def add(
+        self, calls: Sequence[Call], theirs: Sequence[Trace], judged: Collection[int] | None = None
+    ) -> None:
+        """Only the tensors that are `judged`, by default all, can make a sample fail."""
+        results, is_any_off = in_every_way(self.model, calls), False
         for way, run in results.items():
             for n, (outputs, singly) in enumerate(zip(run, results[ONE_BY_ONE], strict=True)):
                 ours = dict(zip(self.probed.outputs, map(way.shaped, outputs, singly), strict=True))
                 missed = self._tally(self.together, ours, theirs[n])
-                self.findings.add(n, way.name, ours, theirs[n], missed)
+                is_any_off |= bool(missed)
+                failed = [index for index in missed if judged is None or index in judged]
+                self.findings.add(n, way.name, ours, theirs[n], failed)
         self.findings.count += len(calls)
-        if len(self.findings.failures) == failures:
+        if not is_any_off:
             self._tally_if_right(results[ONE_BY_ONE], theirs)
         elif any(map(self._has_recorded_operands, self.probed.writers.values())):
             with contextlib.suppress(InputError):  # A device may dump what no op can take.

@@ -144,7 +144,7 @@ class Report:
 
     def summary(self) -> str:
         parts = [self._verdict(), self._advice()]
-        if self.top_label_agreement is not None and not self.ok:
+        if self.top_label_agreement is not None and (self.top_label_agreement < 1 or not self.ok):
             parts.append(f"The top label agrees for {self.top_label_agreement:.1%} of the samples.")
         return " ".join(filter(None, parts))
 
