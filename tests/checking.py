@@ -18,6 +18,9 @@ SHARED = ROOT.parent / "shared"
 CORPUS = SHARED / "corpus"
 DIGITS = ROOT / "notebooks" / "digits" / "digits_int8.tflite"
 
+IS_WHOLE = bool(os.environ.get("WHOLE_CORPUS"))
+"""Whether to take every model, case and generator, where a sample is the default."""
+
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside the clone")
 
 

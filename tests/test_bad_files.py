@@ -66,9 +66,9 @@ def test_a_folder(tmp_path):
 def test_a_bundle_loads_if_it_holds_one_model(front):
     extras = {"labels.txt": "a", "__MACOSX/._net.tflite": b"\0\5\x16\7 junk"}
     assert tfl2jax.load(front + zipped({"net.tflite": DOUBLE, **extras}))([[3]]).item() == 6
-    for other in ("b.tflite", "inner.task"):
-        bundle = zipped({"a.tflite": DOUBLE, other: zipped({}) if "task" in other else DOUBLE})
-        with pytest.raises(FormatError, match=rf"'a.tflite', '{other}'.*member='a.tflite'"):
+    for other, content in (("b.tflite", DOUBLE), ("inner.task", zipped({"b.tflite": DOUBLE}))):
+        bundle = zipped({"a.tflite": DOUBLE, other: content})
+        with pytest.raises(FormatError, match=rf"'a.tflite', '{other}.*member='a.tflite'"):
             tfl2jax.load(front + bundle)
 
 
@@ -235,6 +235,7 @@ def test_a_file_over_2_gb(tmp_path):
 
 
 @pytest.mark.parametrize("first", range(0, 4000, 1000))
+@pytest.mark.filterwarnings("ignore:Nothing in .* is quantized")
 def test_mutated_files_load_or_raise_one_of_our_errors(first, monkeypatch):
     monkeypatch.setattr(regions, "FEWEST_VALUES", 0)
     seeds = range(first, first + 1000)

@@ -67,9 +67,9 @@ FLOAT_KEYS = [key for key in GENERATORS if computes_on_floats(key)]
     ("runtime", "key"),
     [
         (runtime, key)
-        for runtime, profile in PROFILES.items()
+        for runtime in ("reference", "xnnpack", "optimized", "micro")
         for key in FLOAT_KEYS
-        if runtime == "reference" or (key[0] in profile.on_floats and key[1] == "float32")
+        if runtime == "reference" or (key[0] in PROFILES[runtime].on_floats and key[1] == "float32")
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )

@@ -1,6 +1,5 @@
 """The code that XLA:GPU really emits. `WHOLE_CORPUS=1` checks every model and generator."""
 
-import os
 import re
 
 import h100
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from building import Net, file_of
-from checking import DIGITS, needs_shared
+from checking import DIGITS, IS_WHOLE, needs_shared
 from generators import GENERATORS, Draw, is_exact, is_modelled
 from test_corpus import PATHS, SUPPORTED, calls_for, entry_points
 
@@ -20,7 +19,6 @@ from tfl2jax.testing import probes
 
 pytestmark = h100.needs_plugin
 
-IS_WHOLE = bool(os.environ.get("WHOLE_CORPUS"))
 DIVIDING = """AVERAGE_POOL_2D CUSTOM:TFLite_Detection_PostProcess DIV FAKE_QUANT FLOOR_DIV
 HARD_SWISH MEAN NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 QUANTIZE RSQRT SQRT""".split()
 """Their float quotients and roots decide integers, or are LiteRT's to the last bit."""

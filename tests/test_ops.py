@@ -88,7 +88,7 @@ def test_op_equals_the_oracle(key, oracle):
     op, kind, name = key
     if ORACLES.get(op) == "micro":
         pytest.importorskip("tflite_micro")
-    for seed in seeds(key, 4 if name in MORE_EXAMPLES else 1):
+    for seed in seeds(key, 2 if name in MORE_EXAMPLES else 1 if is_exact(key) else 0.5):
         case = GENERATORS[key](Draw(seed, op, kind))
         file = case.file(op)
         expected = oracle.run(

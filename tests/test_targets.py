@@ -111,6 +111,7 @@ def imitation(request, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS[:2])
 @pytest.mark.parametrize("name", ["convolution", "grouped", "depthwise", "transposed", "dense"])
+@pytest.mark.exhaustive
 def test_a_product_on_an_imitation(name, kind, imitation):
     for seed in seeds((name, kind), weight=0.5):
         network = Network(Draw(seed, "", kind))
@@ -128,6 +129,7 @@ def test_rows_and_squares_on_an_imitation(name, imitation):
 
 @pytest.mark.parametrize("scheme", ["static", "hybrid", "blocks"])
 @pytest.mark.parametrize("type", ["int2", "int4", "int8"])
+@pytest.mark.exhaustive
 def test_narrow_weights_on_an_imitation(type, scheme, imitation):
     for seed in seeds((type, scheme), weight=0.5):
         d = Draw(seed, "", "qint8" if scheme == "static" else "float32")

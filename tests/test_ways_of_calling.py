@@ -4,12 +4,11 @@ Each way compiles a program of its own, so by default one small model stands for
 WHOLE_CORPUS=1 in the environment, all of them run.
 """
 
-import os
 
 import jax
 import numpy as np
 import pytest
-from checking import CORPUS, assert_agree, needs_shared
+from checking import CORPUS, IS_WHOLE, assert_agree, needs_shared
 
 import tfl2jax
 from tfl2jax.interpreter import Interpreter, OpResolverType
@@ -39,7 +38,7 @@ ONE_OF_EACH_KIND = {
 
 def cases():
     for path in sorted(CORPUS.glob("models/*")):
-        is_chosen = path.stem in ONE_OF_EACH_KIND or os.environ.get("WHOLE_CORPUS") == "1"
+        is_chosen = path.stem in ONE_OF_EACH_KIND or IS_WHOLE
         marks = pytest.mark.skipif(not is_chosen, reason="it runs with WHOLE_CORPUS=1")
         described = tfl2jax.inspect(path)
         if described.unsupported:

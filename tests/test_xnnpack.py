@@ -226,11 +226,12 @@ def test_negating_symmetric_codes(oracle):
     assert_equals_both(oracle, net, np.arange(-127, 128, dtype=np.int8))
 
 
-@pytest.mark.parametrize("runtime", ["xnnpack", "optimized"])
+@pytest.mark.parametrize("runtime", ["xnnpack", "optimized", "xnnpack-arm", "optimized-arm"])
 def test_every_quantized_form_has_a_variant_without_a_condition(runtime):
-    variants = PROFILES[runtime].variants
     for op, rules in RULES.items():
-        covered = {kind for x in variants.get(op, ()) if not x.when for kind in x.schemes}
+        covered = {
+            kind for x in PROFILES[runtime].variants_of(op) if not x.when for kind in x.schemes
+        }
         ends = (slot for rule in rules for slot in (*rule.inputs[:1], *rule.outputs[:1]))
         wanted = {kind for slot in ends for kind in slot.kinds if kind.startswith("q")}
         assert wanted <= covered or op == "SOFTMAX", op  # Its two conditions leave nothing out.

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from jax import lax
 from numpy.typing import ArrayLike
 
 from tfl2jax.arrays import Array
@@ -133,8 +132,12 @@ def softmax(x: Quantized, *, beta: float, out: Encoding, kernels: Kernels) -> Ar
     weights = tables.look_up(table.astype(np.int32), kernels.materialize(below_top(x)))
     total = weights.sum(axis=-1, keepdims=True, dtype=np.int32).astype(np.float32)
     reciprocal = true_divide(np.float32(1), total * np.float32(out.scale))
-    bits = lax.bitcast_convert_type(reciprocal, np.int32)
-    mantissa, exponent = (bits & 0x7FFFFF | 0x800000) << 7, (bits >> 23) - 126
+    # Splits it into a mantissa and an exponent, from a multiple that just fits 30 bits.
+    power = 30 - math.frexp(1 / (65535 * out.scale))[1]
+    multiple = reciprocal * np.float32(2.0**power)
+    zeros = fixed_point.leading_zeros(multiple.astype(np.int32))
+    mantissa = (multiple * (1 << (zeros - 1)).astype(np.float32)).astype(np.int32)
+    exponent = 32 - zeros - power
     return out.codes(rounding.twice_up_by(weights, mantissa, exponent))
 
 
