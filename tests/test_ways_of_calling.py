@@ -4,7 +4,6 @@ Each way compiles a program of its own, so by default one small model stands for
 WHOLE_CORPUS=1 in the environment, all of them run.
 """
 
-
 import jax
 import numpy as np
 import pytest
