@@ -81,5 +81,5 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     row("Op", "µs a call", "vs its runtime", is_heading=True)
     for key in generators().GENERATORS:
-        if re.search(sys.argv[1], "-".join(key)):
+        if re.search(sys.argv[1], "-".join(key)) and generators().ORACLES.get(key[0], "reference"):
             row(*measure(key))

@@ -21,7 +21,7 @@ from tfl2jax.testing import OracleError, probes
 from tfl2jax.testing.oracle import Oracle
 
 ARITHMETICS = "optimized-arm", "xnnpack-arm"
-KEYS = {"-".join(key): key for key in GENERATORS if ORACLES.get(key[0]) != "micro"}
+KEYS = {"-".join(key): key for key in GENERATORS if ORACLES.get(key[0], "") not in ("micro", None)}
 STORED_MODELS = "mlperf_kws_int8", "mlperf_vww_int8", "mobilenet_v1_0.25_128_uint8"
 STORE = Path(__file__).with_name("stored_arm_answers.json")
 STORED = json.loads(STORE.read_text())

@@ -57,7 +57,8 @@ def assert_follows(oracle, op, case, runtime="reference"):
 
 
 def computes_on_floats(key):
-    return key[1].startswith("float") and GENERATORS[key].__module__ != "generators.shapes"
+    has_runtime = ORACLES.get(key[0], "reference") and key[1].startswith("float")
+    return has_runtime and GENERATORS[key].__module__ != "generators.shapes"
 
 
 FLOAT_KEYS = [key for key in GENERATORS if computes_on_floats(key)]

@@ -90,10 +90,7 @@ def test_op_equals_the_oracle(key, oracle):
         pytest.importorskip("tflite_micro")
     for seed in seeds(key, 2 if name in MORE_EXAMPLES else 1 if is_exact(key) else 0.5):
         case = GENERATORS[key](Draw(seed, op, kind))
-        file = case.file(op)
-        expected = oracle.run(
-            file, case.calls, runtime=ORACLES.get(op, "reference"), keep_state=True
-        )
+        file, expected = case.file(op), case.answers(op, oracle)
         for ours, theirs in zip(run_case(case, tfl2jax.load(file), seed), expected, strict=True):
             assert_agree(ours, theirs, exact=is_exact(key))
 

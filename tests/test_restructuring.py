@@ -8,7 +8,7 @@ from checking import assert_equal
 
 import tfl2jax
 from tfl2jax import limits, testing
-from tfl2jax.ops import products
+from tfl2jax.kernels import cpu
 from tfl2jax.passes import lookups
 from tfl2jax.testing import samples
 
@@ -114,7 +114,7 @@ def test_dense_weights_that_stay_packed(type, q, monkeypatch):
     file, xs = file_of(net.returning(y)), np.float32(random.integers(-4, 5, (6, 3, 5)))
     folded = tfl2jax.load(file)
     monkeypatch.setattr(limits, "FOLDED_BYTES", 0)
-    monkeypatch.setattr(products, "_SLAB_VALUES", 25)
+    monkeypatch.setattr(cpu, "_SLAB_VALUES", 25)
     packed = tfl2jax.load(file, arithmetic="xnnpack")
     assert [node.op for node in packed._plan.graph.nodes] == ["FULLY_CONNECTED"]
     for use in (

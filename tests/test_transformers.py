@@ -13,7 +13,7 @@ from test_generated import assert_equals_the_portable_rules
 from test_regions import calls_in
 
 import tfl2jax
-from tfl2jax import ir
+from tfl2jax import ir, limits
 
 pytestmark = needs_target
 
@@ -92,6 +92,43 @@ def test_blocks_that_are_arguments_are_packed_for_many_rows(type):
         assert_agree(actual, [np.asarray(portable(*layer.inputs))])
         for program, constants in traced:
             assert_stays_in_bounds(program, constants, seed)
+
+
+def weight_only(d, type, rows, depth, outputs):
+    """Inputs that are all positive show whether a zero point cancels out in the sums."""
+    net, x = Net(), abs(d.tensor((rows, depth), "float32").value)
+    if type == "float16":
+        w = net.constant(d.random.normal(size=(outputs, depth)), type)
+    else:
+        zero_points = codes(d, type, outputs) * d.flag()
+        q = d.random.uniform(0.01, 0.1, outputs), zero_points, 0
+        w = net.constant(codes(d, type, (outputs, depth)), type, q=q)
+    real = net.add("DEQUANTIZE", w, type="float32", shape=(outputs, depth))
+    y = net.add("FULLY_CONNECTED", net.input(shape=x.shape), real, shape=(rows, outputs))
+    file = file_of(net.returning(y))
+    return SimpleNamespace(d=d, file=lambda: file, inputs=[x])
+
+
+@pytest.mark.parametrize("type", ["int2", "int4", "int8", "uint8", "float16"])
+def test_weight_only_layers(type, monkeypatch):
+    monkeypatch.setattr(limits, "FOLDED_BYTES", 0)
+    for seed in seeds(type, weight=3):
+        d = Draw(seed, "", "float32")
+        sizes = d.choice(1, 1, 3, 21), d.choice(21, 48, 64, 200), d.choice(2, 8, 33, 100)
+        assert_equals_the_portable_rules(weight_only(d, type, *sizes), seed)
+
+
+@pytest.mark.parametrize(("type", "bits"), [("int2", 2), ("int4", 4), ("int8", 8), ("float16", 16)])
+def test_weight_only_layers_stay_narrow(type, bits, monkeypatch):
+    layer = weight_only(Draw(1, "", "float32"), type, 1, 512, 128)
+    folded = np.asarray(tfl2jax.load(layer.file())(*layer.inputs))
+    monkeypatch.setattr(limits, "FOLDED_BYTES", 0)
+    model = tfl2jax.load(layer.file(), backends="CpuAcc")
+    with traced_programs() as traced:
+        assert_agree(model(*layer.inputs), [folded])
+        assert_agree(jax.jit(tfl2jax.Model.__call__)(model, *layer.inputs), [folded])
+    (_, constants), _ = traced
+    assert sum(x.nbytes for x in constants) < 512 * 128 * (bits + 1) / 8
 
 
 def embedding(d, ids_shape, width, *, is_constant):

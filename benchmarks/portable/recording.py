@@ -55,8 +55,7 @@ def of_generators(keys, seeds):
 def _of_case(key, seed, oracle):
     (op, kind, _), tests = key, generators()
     case, name = tests.GENERATORS[key](tests.Draw(seed, op, kind)), "-".join((*key, str(seed)))
-    file, runtime = case.file(op), tests.ORACLES.get(op, "reference")
-    expected = oracle.run(file, case.calls, runtime=runtime, keep_state=True)
+    file, expected = case.file(op), case.answers(op, oracle)
     answer = Answer(name, "reference", file, case.calls, expected, (), tests.is_exact(key))
     yield answer
     answer = answer._replace(file=case.file(op, [y.shape for y in expected[0]]))

@@ -5,6 +5,7 @@ from generators import (  # noqa: F401
     custom,
     elementwise,
     indexing,
+    poses,
     recurrent,
     reductions,
     shapes,

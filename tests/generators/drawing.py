@@ -18,7 +18,8 @@ GENERATORS = {}
 """By op, kind and the generator's name."""
 
 ORACLES = {"LOCAL_RESPONSE_NORMALIZATION": "optimized"}
-"""The reference kernel's window is one short, against NNAPI's published values."""
+"""The reference kernel's window is one short, against NNAPI's published values. With `None`,
+no runtime has the op, and each case knows its own answers."""
 
 Q8 = "qint8 quint8"
 Q = f"{Q8} qint16"
@@ -100,6 +101,12 @@ class Case:
         self.outputs = outputs if isinstance(outputs, list) else [outputs]
         self.inputs = [x.value for x in operands if x and not (x.is_constant or x.fields)]
         self.calls = [[np.roll(x, call) for x in self.inputs] for call in range(calls)]
+
+    def answers(self, op, oracle):
+        """The outputs of each call, in the reference arithmetic."""
+        if not (runtime := ORACLES.get(op, "reference")):
+            return self.known
+        return oracle.run(self.file(op), self.calls, runtime=runtime, keep_state=True)
 
     def file(self, op, shapes=()):
         """Some runtimes need the outputs' `shapes` to be stored."""

@@ -48,9 +48,11 @@ class Product:
     weights: Access
     """As `[block of outputs, word of terms, output, term]`. They may be narrower than `x`."""
     bits: int = 0
-    """Of each weight, if several share a byte. Then a run is short enough to be summed in int16."""
+    """Of each weight, if several share a byte. Then a run of integers can be summed in int16."""
     scales: Access | None = None
     """As `[block of outputs, run, output]`, in float32 or as the bits of float16."""
+    zero_points: Access | None = None
+    """Of integer weights that floats are multiplied by. One for each output, in float32."""
 
     @property
     def shape(self) -> Shape:
@@ -58,11 +60,11 @@ class Product:
 
     @property
     def accesses(self) -> list[Access]:
-        return [self.x, self.weights, *filter(None, [self.scales])]
+        return [self.x, self.weights, *filter(None, [self.scales, self.zero_points])]
 
     def with_accesses(self, change: Callable[[Access], Access]) -> "Product":
-        scales = self.scales and change(self.scales)
-        return Product(change(self.x), self.taps, change(self.weights), self.bits, scales)
+        others = (each and change(each) for each in (self.scales, self.zero_points))
+        return Product(change(self.x), self.taps, change(self.weights), self.bits, *others)
 
     @property
     def grouping_axes(self) -> int:
@@ -80,8 +82,12 @@ class Product:
         return ceil_div(self.taps.shape[-1], self.word)
 
     @property
-    def sums_runs_apart(self) -> bool:
+    def takes_whole_runs(self) -> bool:
         return bool(self.bits or self.scales)
+
+    @property
+    def sums_runs_apart(self) -> bool:
+        return self.takes_whole_runs and self.word > 1
 
     @property
     def has_zero_point_word(self) -> bool:

@@ -25,6 +25,16 @@ def in_order_of_fields(terms: Array, bits: int) -> Array:
     return terms.reshape(-1, WORD_BYTES, 8 // bits).swapaxes(1, 2).reshape(terms.shape)
 
 
+def real_sums(x: Array, codes: Array, bits: int, zero_points: Array) -> Array:
+    """`[N, words]`, from `[K]` floats, and `[N, K]` signed codes with `[N, 1]` zero points."""
+    unsigned, offsets = unsigned_words(codes, bits), zero_points + 2 ** (bits - 1)
+    columns = jnp.stack(jnp.unstack(x.reshape(-1, WORD_BITS // bits), axis=1))
+    return total(
+        column * ((unsigned >> place * bits & 2**bits - 1) - offsets).astype(np.float32)
+        for place, column in enumerate(jnp.unstack(columns))
+    )
+
+
 def word_sums(steps: Array, codes: Array, bits: int) -> Array:
     """`[N, words]`, from `[K]` steps that fit int16, and `[N, K]` signed codes."""
     middle, mask = 2 ** (bits - 1), _in_each_field(2**bits - 1, _HALF_BITS)

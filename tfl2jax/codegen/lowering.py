@@ -377,9 +377,10 @@ def _contract(to: Lowering, equation: Equation, x: Tensor, *weights: Tensor) -> 
         *_, words, _, terms = w.shape
         return Access(buffer, View.of(result.shape, (*view.strides[:rank], words * terms)))
 
-    packed, *scales = map(by_output, weights, [w.data for w in equation.operands[1:]])
-    bits = equation.params.get("bits", 0)
-    product = Product(Access(source.buffer, starts), taps, packed, bits, *scales)
+    packed, *others = map(by_output, weights, [w.data for w in equation.operands[1:]])
+    bits, other = equation.params.get("bits", 0), next(iter(others), None)
+    scales, zero_points = (None, other) if x.dtype.kind == "f" else (other, None)
+    product = Product(Access(source.buffer, starts), taps, packed, bits, scales, zero_points)
     bounds = expressions.bounds_of(result.dtype)
     if (
         x.dtype.itemsize == 1

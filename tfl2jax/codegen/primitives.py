@@ -24,7 +24,7 @@ def _sums_of(x: Any, w: Any, *scales: Any, axes: int, outputs: int, bits: int = 
     """Over so many last axes of `x`. The axes of `w` that lead its packing broadcast to the rest.
 
     An int8 `x` counts with `BYTE_BIAS` added, and any byte less the target's `dot_offset`.
-    For `bits` and `scales`, see `Product`.
+    For `bits` and `scales`, see `Product`. With a float `x`, the third operand holds zero points.
     """
     dtype = np.dtype(np.float32 if scales or x.dtype.kind == "f" else np.int32)
     return [x.update(shape=(*x.shape[: x.ndim - axes], outputs), dtype=dtype)]

@@ -38,6 +38,7 @@ class _Turn(NamedTuple):
     x: Value
     weights: list[Value]
     scales: list[Value]
+    zero_points: list[Value]
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,15 @@ class _Nest:
                 memory.prefetch(code, code.at(first, n * block, scalar), turn * size)
             return [code.at(first, n * block, scalar) for n in range(blocks)]
 
+        zero_points = [
+            code.at(starts[product.zero_points], n * code.target.lanes, "float")
+            for n in range(blocks)
+            if product.zero_points
+        ]
         for indices in loops.carrying(code, counts, carried):
             x = loops.advanced(code, starts[product.x], x_strides, indices, element_type(product.x))
             scales = in_blocks(product.scales, 1, indices) if product.scales else []
-            yield _Turn(x, in_blocks(product.weights, weights, indices), scales)
+            yield _Turn(x, in_blocks(product.weights, weights, indices), scales, zero_points)
 
     def _pixels(self) -> list[int]:
         """How far the terms of each pixel of a tile lie from those of its first."""
@@ -106,11 +112,11 @@ class _Nest:
         vectors = vectors_of(extents, code.target.lanes, is_folded=False)
         accumulated, bias = _accumulated(self.value)
         sums = list(Tile(code, origin, vectors).lanes(bias))
-        for x, weights, scales in self._steps(origin, len(sums) // math.prod(extents[:-1]), sums):
-            pixels = [code.at(x, at, element_type(self.product.x)) for at in self._pixels()]
-            terms = Terms(code, self.product, pixels, weights)
+        for turn in self._steps(origin, len(sums) // math.prod(extents[:-1]), sums):
+            pixels = [code.at(turn.x, at, element_type(self.product.x)) for at in self._pixels()]
+            terms = Terms(code, self.product, pixels, turn.weights, turn.zero_points)
             if self.product.sums_runs_apart:
-                terms.add_run(scales, sums)
+                terms.add_run(turn.scales, sums)
             else:
                 terms.add_words(self.plan.words, sums)
         for at in range(0, len(sums), GROUP):
@@ -123,7 +129,7 @@ class _Nest:
         code, lanes, pixels = self.code, self.code.target.lanes, self._pixels()
         firsts, blocks = pixels[:: self.plan.rows], ceil_div(extents[-1], lanes)
         unit.clear(len(firsts), blocks)
-        for x, weights, _ in self._steps(origin, blocks, []):
+        for x, weights, *_ in self._steps(origin, blocks, []):
             unit.multiply([code.at(x, first) for first in firsts], pixels[1], weights)
         sums = unit.spill(len(firsts), blocks)
 

@@ -51,6 +51,19 @@ class GeneratedKernels(Kernels):
         sums = self._multiplied(x.values, w.values[None], w.zero_point)
         return finish(add_bias(sums, self._folded_bias(x, w, bias)))
 
+    def matmul_unpacking(self, x: Array, w: Factor, scales: Array) -> Array:
+        """Weights become floats in registers. Their scales are applied to the sums."""
+        w, (rows, depth) = w.signed(), x.shape
+        zero_points = np.full(len(scales), w.zero_point, np.int32)[:, None]
+        bits = w.bits if w.bits < 8 and depth * w.bits % WORD_BITS == 0 else 0
+        if is_traced(w.values) and rows <= _FEW_ROWS:
+            return _unpacked_real_terms(x, w, bits, zero_points).sum(axis=-1) * scales
+        if bits:
+            terms = fields.in_order_of_fields(x, bits) if is_traced(w.values) else x
+            runs = terms.reshape(rows, -1, WORD_BITS // bits)
+            return self._by_runs(runs, w.values, bits, zero_points + 2 ** (bits - 1)) * scales
+        return self._by_runs(x[:, None], w.values, 0, *[zero_points] * w.is_offset) * scales
+
     def matmul_in_blocks(self, x: Factor, w: Factor, scales: Array) -> Array:
         (outputs, blocks), depth = scales.shape, len(x.values)
         run, is_in_words = math.gcd(depth // blocks, _RUN), _lies_in_words(w, depth // blocks)
@@ -72,11 +85,13 @@ class GeneratedKernels(Kernels):
         return self._by_runs(steps, weights.reshape(outputs, -1, run), 0, scales)
 
     def _by_runs(self, x: Array, weights: Array, bits: int, *scales: Array) -> Array:
-        """Of `[..., runs, terms]`, perhaps with a scale for each run."""
-        if is_traced(weights):
+        """Of `[..., runs, terms]`, perhaps with a scale for each run. Floats have zero points."""
+        if not bits:
+            codes, word = weights, _word_of(x)
+        elif is_traced(weights):
             codes, word = fields.unsigned_words(weights, bits), 1
         else:
-            codes, word = packing.in_fields(weights, bits) if bits else weights, _word_of(x)
+            codes, word = packing.in_fields(weights, bits), WORD_BYTES
         operands = [packing.packed(codes[None], self.lanes, word)]
         for each in scales:
             stored = each.view(np.uint16) if each.dtype == np.float16 else each.astype(np.float32)
@@ -238,6 +253,12 @@ def _unpacked_terms(x: Factor, w: Factor) -> Array:
         sums: Array = jnp.vectorize(of_row, signature="(k)->(n,j)")(_steps(x))
         return sums
     return _steps(x)[..., None, :] * _centred(w).reshape(*[1] * len(rows), -1, depth)
+
+
+def _unpacked_real_terms(x: Array, w: Factor, bits: int, zero_points: Array) -> Array:
+    if bits:
+        return jax.vmap(lambda row: fields.real_sums(row, w.values, bits, zero_points))(x)
+    return x[:, None] * _centred(w).astype(np.float32)
 
 
 def _steps(x: Factor) -> Array:

@@ -21,10 +21,17 @@ class Terms:
     """Where each one's next terms are."""
     blocks: Sequence[Value]
     """Where each one's next weights are."""
+    zero_points: Sequence[Value]
+    """Where each block's are, if the product has any."""
 
     def add_words(self, count: int, sums: list[Value]) -> None:
         for word in range(count):
-            self._add_word(word, [self._weights(at, word) for at in self.blocks], sums)
+            load = self._real_weights if self.product.word == 1 else self._weights
+            weights = [load(at, word) for at in self.blocks]
+            for n, address in enumerate(self.zero_points):
+                zero_points = self.code.load(address, "float", self.code.target.lanes)
+                weights[n] = self.code.binary("fsub", weights[n], zero_points)
+            self._add_word(word, weights, sums)
 
     def add_run(self, scales: Sequence[Value], sums: list[Value]) -> None:
         """A whole run has sums of its own, which may be narrow, and may then be scaled."""
@@ -69,7 +76,17 @@ class Terms:
             return code.binary("sub", code.binary("and", moved, 2**bits - 1), 2 ** (bits - 1))
         loaded = code.load(code.at(block, word * count, stored), stored, count)
         wide = code.cast("sext", loaded, element_type(product.x))
-        return wide if product.word == 1 else code.cast("bitcast", wide, "i32", code.target.lanes)
+        return code.cast("bitcast", wide, "i32", code.target.lanes)
+
+    def _real_weights(self, block: Value, term: int) -> Value:
+        """Fields count from the lowest code, for which their zero points make up."""
+        code, lanes, stored = self.code, self.code.target.lanes, element_type(self.product.weights)
+        if bits := self.product.bits:
+            field, byte = divmod(term, WORD_BYTES)
+            moved = code.binary("lshr", code.load(block, "i32", lanes), 8 * byte + field * bits)
+            return code.cast("sitofp", code.binary("and", moved, 2**bits - 1), "float")
+        loaded = code.load(code.at(block, term * lanes, stored), stored, lanes)
+        return code.cast("sitofp" if stored == "i8" else "fpext", loaded, "float")
 
     def _scales(self, address: Value) -> Value:
         assert self.product.scales

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfl2jax.codegen import expressions, matrices
-from tfl2jax.codegen.expressions import WORD_BYTES, Expr, Product
+from tfl2jax.codegen.expressions import FLOAT32, WORD_BYTES, Expr, Product
 from tfl2jax.codegen.schedule import Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.tiles import GROUP
@@ -144,7 +144,9 @@ def product(target: Target, value: Expr, product: Product) -> ProductTiling:
             step = max(16 * groups * blocks, 1.5 * (pixels + blocks * tile.words), 52)
             return words / tile.words * step + 1.5 * pixels * blocks + 150 + epilogue
         # Weights come from the second level of cache, which is slower.
-        step = max(pixels * blocks / 2, pixels / 1.7 + blocks * 1.2, _LATENCY + 1)
+        step = max(
+            (pixels + _unpacking(product)) * blocks / 2, pixels / 1.7 + blocks * 1.2, _LATENCY + 1
+        )
         return words * (step + 0.1 * (pixels + blocks)) + 20 + epilogue
 
     def cost(tile: ProductTiling) -> float:
@@ -159,6 +161,12 @@ def product(target: Target, value: Expr, product: Product) -> ProductTiling:
     best, size = min(tiles, key=cost), WORD_BYTES * words * outputs
     prefetches = size > CACHE_BYTES // 16 and best.extents == tuple(positions)
     return best._replace(keeps_weights=size > CACHE_BYTES // 4, prefetches=prefetches)
+
+
+def _unpacking(product: Product) -> int:
+    """How many instructions make floats of a vector of weights."""
+    is_real = product.x.buffer.dtype.kind == "f" and product.weights.buffer.dtype != FLOAT32
+    return is_real * (2 + bool(product.bits) + bool(product.zero_points))
 
 
 def _vector_tiles(
@@ -177,7 +185,7 @@ def _vector_tiles(
         for rows, columns in rectangles:
             # A loop of few instructions, or of few turns, is slow.
             is_short = rows * columns * blocks < 16 or run <= 4
-            words = run if product.sums_runs_apart else _largest_divisor(run, 4 if is_short else 1)
+            words = run if product.takes_whole_runs else _largest_divisor(run, 4 if is_short else 1)
             yield ProductTiling(_extents(sizes, rows, columns), blocks, words)
 
 

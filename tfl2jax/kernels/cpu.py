@@ -42,6 +42,9 @@ _FEW_POSITIONS = 49
 _LARGE_MATRIX_BYTES = 2**22
 """Such weights keep the file's own layout, since turning them round takes time and a copy."""
 
+_SLAB_VALUES = 2**19
+"""So many weights are dequantized at a time."""
+
 _WIDE_WINDOW = 8
 """The float patches of a wider one take longer to store than to multiply."""
 
@@ -68,6 +71,11 @@ class CpuKernels(Kernels):
         if not is_traced(w) and w.nbytes >= _LARGE_MATRIX_BYTES:
             return self._contract(lax.dot_general, x, w.T, (((x.ndim - 1,), (1,)), ((), ())))
         return super().dot(x, w)
+
+    def _by_narrow_rows(self, x: Array, rows: tuple[Array, Array, Array]) -> Array:
+        """A slab at a time, whose floats stay in cache."""
+        of_row = functools.partial(super()._by_narrow_rows, x)
+        return lax.map(of_row, rows, batch_size=max(_SLAB_VALUES // x.shape[-1], 1))
 
     def padded(self, x: Factor, pads: windows.Pads) -> Array:
         """Whatever computes `x` writes straight into the padded array, which saves a pass."""

@@ -146,6 +146,18 @@ class Kernels:
         sums = self._product(self.materialize(x.values), w)
         return finish(add_bias(sums, fold_zero_point(x, w, bias)))
 
+    def matmul_unpacking(self, x: Array, w: Factor, scales: Array) -> Array:
+        """Floats `[M, K]` times the transpose of narrow `[N, K]`, with a scale for each row."""
+        # Otherwise XLA would fold constant weights, and keep them as floats.
+        codes = lax.optimization_barrier(w.values)
+        zero_points = np.full(len(scales), w.zero_point, np.float32)
+        return self._by_narrow_rows(x, (codes, zero_points[:, None], scales[:, None])).T
+
+    def _by_narrow_rows(self, x: Array, rows: tuple[Array, Array, Array]) -> Array:
+        codes, zero_points, scales = rows
+        real = (codes.astype(np.float32) - zero_points) * scales
+        return self.matmul(Factor(real), Factor(x), None, unchanged)
+
     def matmul_in_blocks(self, x: Factor, w: Factor, scales: Array) -> Array:
         """`[K]` times the transpose of `[N, K]`: integer sums within a block, floats across them.
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from tfl2jax.arrays import Array, namespace
 from tfl2jax.ir import Graph, Node
@@ -18,6 +17,7 @@ from tfl2jax.ops.schemes import (
     NARROW_WEIGHTS,
     Operand,
     WeightedSum,
+    as_factor,
     checked_bias,
     codes_of,
     for_each,
@@ -26,7 +26,6 @@ from tfl2jax.ops.schemes import (
 )
 from tfl2jax.quant import Blocks, Output, Quantized
 
-_SLAB_VALUES = 2**19
 _PLAIN_DENSE: dict[str, list[Any]] = {"weights_format": ["DEFAULT"], "quant_spec": [None, b""]}
 
 
@@ -37,7 +36,7 @@ def _rows(x: Operand, depth: int) -> Operand:
 
 @op(
     "FULLY_CONNECTED",
-    "float32, float16|qint4|q8@0, float32? -> float32",
+    "float32, float16|qint2|qint4|q8@0, float32? -> float32",
     ignores="asymmetric_quantize_inputs quantized_bias_type unpacks",
     only=_PLAIN_DENSE,
     when=lambda _, node: "unpacks" in node.options,
@@ -46,21 +45,11 @@ def _rows(x: Operand, depth: int) -> Operand:
 def fully_connected_unpacking(
     x: Array, w: Operand, bias: Array | None, *, keep_num_dims: bool, kernels: Kernels, to: Output
 ) -> Array:
-    """A float layer that dequantizes its weights a slab at a time, so that they stay in cache."""
+    """A float layer whose weights stay as narrow as they are stored."""
     outputs, depth = w.shape
-    most = max(_SLAB_VALUES // depth, 1)
-    height = max(rows for rows in range(1, min(most, outputs) + 1) if outputs % rows == 0)
-    scales = (w.scale, w.zero_point) if isinstance(w, Quantized) else (1, 0)
-    columns = (np.full(outputs, n, np.float32) for n in scales)
-    slabs = [part.reshape(outputs // height, height, -1) for part in (codes_of(w), *columns)]
-
-    def slab_sums(slab: list[Array]) -> Array:
-        codes, scale, zero_point = slab
-        real = (codes.astype(np.float32) - zero_point) * scale
-        return kernels.matmul(Factor(real), Factor(_rows(x, depth)), None, unchanged)
-
-    sums = lax.map(slab_sums, slabs)
-    result = to.saturate(add_bias(sums.reshape(outputs, -1).T, checked_bias(bias, outputs)))
+    filters, scale = (as_factor(w), w.scale) if isinstance(w, Quantized) else (Factor(w), 1)
+    sums = kernels.matmul_unpacking(_rows(x, depth), filters, np.full(outputs, scale, np.float32))
+    result = to.saturate(add_bias(sums, checked_bias(bias, outputs)))
     return result.reshape(*x.shape[:-1], outputs) if keep_num_dims else result
 
 

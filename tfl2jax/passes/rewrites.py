@@ -100,7 +100,7 @@ def _is_packed(w: Tensor | None) -> bool:
     if not (w and w.is_constant and len(w.shape) == 2) or w.sparsity or w.block_quantization:
         return False
     by_row = w.quantization is not None and w.quantization.axis in (None, 0)
-    return w.type == "float16" or (by_row and w.type in ("int4", "int8", "uint8"))
+    return w.type == "float16" or (by_row and w.type in ("int2", "int4", "int8", "uint8"))
 
 
 def with_signed_hybrid_weights(graph: Graph) -> Graph:

@@ -59,7 +59,7 @@ def split(graph: Graph, cuts: Cuts) -> list[Segment]:
         live |= read
     outputs = tuple(index for index in graph.outputs if _is_given(graph, index))
     constants = Segment(replace(graph, nodes=(), inputs=(), outputs=outputs), on_host=True)
-    return [constants, *reversed(segments)]
+    return [constants] * bool(outputs) + segments[::-1]
 
 
 def _is_handle(graph: Graph, node: Node) -> bool:

@@ -55,7 +55,7 @@ class Direct:
 
     def shortcut(self, state: State | None, inputs: Sequence[Input]) -> Program | None:
         """The program of a call that has just run, if later ones like it need nothing but that."""
-        if self._segments or self.plan.needs_64_bits:
+        if self._cuts or self.plan.has_strings or self.plan.needs_64_bits:
             return None
         trace = self._trace(self._whole, state, inputs)
         if not trace.faults:
@@ -90,7 +90,8 @@ class Direct:
 
     def _call_in_segments(self, state: State | None, inputs: Sequence[Input]) -> Evaluation:
         graph = self.plan.graph
-        current = self.plan.initial_state(self._leaves) if state is None else state
+        is_fresh = state is None and self.plan.stateful
+        current = self.plan.initial_state(self._leaves) if is_fresh else state or {}
         values: dict[int, Any] = dict(zip(graph.inputs, inputs, strict=True))
         for segment in self._segments:
             operands = [_fetched(segment, i, values[i]) for i in segment.graph.inputs]
