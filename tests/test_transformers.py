@@ -1,5 +1,6 @@
 """What generated code does for language models: low-bit weights, composites and a KV cache."""
 
+from itertools import compress
 from types import SimpleNamespace
 
 import jax
@@ -14,6 +15,7 @@ from test_regions import calls_in
 
 import tfl2jax
 from tfl2jax import ir, limits
+from tfl2jax.codegen import bands, tiling
 
 pytestmark = needs_target
 
@@ -209,3 +211,37 @@ def test_samples_that_share_a_cache_each_update_their_own(attending):
     positions = np.int32([[row, 0] for row in range(37)])
     _, scores = jax.jit(jax.vmap(attending, (None, None, 0)))(cache, key, positions)
     assert_equal(scores[:, 0], 48 * np.eye(37, 64, dtype=np.float32))
+
+
+def attention(d):
+    """Over several heads, with a mask that may be the same for all of them."""
+    net, heads = Net(), (d.choice(1, 2), d.choice(1, 3, 4))
+    queries, keys, depth = d.choice(12, 17, 32), d.choice(16, 21), d.choice(4, 9)
+    mask = *d.choice(heads, (1, heads[1]), (1, 1)), d.choice(1, queries), keys
+    shapes = (*heads, queries, depth), (*heads, keys, depth), (*heads, keys, depth), mask
+    values = [d.tensor(shape, span=2).value for shape in shapes]
+    is_given = [True, *(d.flag() for _ in shapes[1:])]
+    q, k, v, mask = (
+        net.input(shape=x.shape) if flag else net.constant(x)
+        for x, flag in zip(values, is_given, strict=True)
+    )
+    scores = net.add("ADD", net.add("BATCH_MATMUL", q, k, adj_y=True), net.add("TANH", mask))
+    weights = net.add("SOFTMAX", scores, beta=1.0)
+    y = net.add("BATCH_MATMUL", weights, v)
+    file = file_of(net.returning(y, *[weights] * d.flag()))
+    return SimpleNamespace(d=d, file=lambda: file, inputs=list(compress(values, is_given)))
+
+
+@pytest.mark.parametrize("cache", [2**9, 2**10, 2**12])
+def test_attention_runs_band_by_band(cache, monkeypatch):
+    monkeypatch.setattr(tiling, "CACHE_BYTES", cache)
+    counts, chains = [], bands.chains
+
+    def counted(steps):
+        counts.extend(chain.bands for chain in chains(steps))
+        return chains(steps)
+
+    monkeypatch.setattr(bands, "chains", counted)
+    for seed in seeds(cache, weight=2):
+        assert_equals_the_portable_rules(attention(Draw(seed, "", "float32")), seed)
+    assert max(counts) > 1

@@ -17,6 +17,8 @@ ARENA = -1
 
 class Call(NamedTuple):
     operands: Operands
+    starts: dict[Buffer, int]
+    """The element that each buffer's pointer points at."""
     bundled_at: int
     """Where its small constants start among the program's."""
     spans: dict[Buffer, int]
@@ -39,7 +41,7 @@ class Phase(NamedTuple):
 
     @property
     def scratch(self) -> list[list[Buffer]]:
-        return [[x for x in call.operands.starts if x.role == "scratch"] for call in self.calls]
+        return [[x for x in call.starts if x.role == "scratch"] for call in self.calls]
 
 
 class Driver:
@@ -72,7 +74,7 @@ class Driver:
         """For so many threads that share each step."""
         shared = [word for x in self._phases if x.is_shared for word in self._phase(x, team)]
         own = [word for x in self._phases if not x.is_shared for word in self._phase(x, team)]
-        pointers = (len(call.operands.starts) for phase in self._phases for call in phase.calls)
+        pointers = (len(call.starts) for phase in self._phases for call in phase.calls)
         return np.int64([1 + max(pointers, default=0), len(shared), *shared, *own, 0]).tobytes()
 
     def _phase(self, phase: Phase, team: int) -> Iterator[int]:
@@ -81,7 +83,7 @@ class Driver:
             yield from self._call(call, phase.samples, team)
 
     def _call(self, call: Call, samples: int, team: int) -> Iterator[int]:
-        starts = call.operands.starts
+        starts = call.starts
         strides = 0, *(x.size if x in self._tiled and samples > 1 else 0 for x in starts)
         kernel = objects.kernel(call.operands.form, self._target, samples, strides)
         yield self.kernels.setdefault(kernel, len(self.kernels))

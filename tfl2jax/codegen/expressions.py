@@ -186,11 +186,15 @@ def accesses(*roots: Expr) -> list[Access]:
     return [x.access for x in in_order(*roots) if x.access]
 
 
-def with_accesses(root: Expr, change: Callable[[Access], Access]) -> Expr:
+def with_accesses(
+    root: Expr, change: Callable[[Access], Access], *, with_factors: bool = False
+) -> Expr:
     new: dict[Expr, Expr] = {}
     for x in in_order(root):
         if x.access:
             new[x] = Expr(x.op, x.dtype, x.bounds, access=change(x.access))
+        elif with_factors and x.product and x.op == "sums":
+            new[x] = Expr(x.op, x.dtype, x.bounds, product=x.product.with_accesses(change))
         else:
             new[x] = x.with_operands(map(new.__getitem__, x.operands)) if x.depth else x
     return new[root]

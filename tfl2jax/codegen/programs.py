@@ -3,13 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfl2jax.codegen import reuse, tiling
+from tfl2jax.codegen import bands, reuse, tiling
 from tfl2jax.codegen.drivers import Call, Driver, Phase
 from tfl2jax.codegen.operands import Operands
 from tfl2jax.codegen.schedule import Step
@@ -39,14 +39,13 @@ class Program:
         self.inputs, self.outputs, self.target = inputs, outputs, target
         self.aliases = {inputs.index(x): n for n, x in enumerate(outputs) if x.role == "input"}
         """The place of each input that is overwritten, and of the output that it becomes."""
-        tables: dict[bytes, Buffer] = {}
-        operands = [Operands(step, tables) for step in steps]
-        offsets = itertools.accumulate((own.size for own in operands), initial=0)
-        cycles = [tiling.cycles(target, step) for step in steps]
-        self._calls = list(map(Call, operands, offsets, map(_spans, steps), cycles))
-        self.cycles = sum(cycles)
+        chains = list(bands.chains(steps))
+        self._banded = [buffer for chain in chains for buffer in chain.own]
+        self._calls = list(_calls(chains, target))
+        self._operands = list(dict.fromkeys(call.operands for call in self._calls))
+        self.cycles = sum(call.cycles for call in self._calls)
         """Roughly, for one sample."""
-        self._buffers = list(dict.fromkeys(buffer for own in operands for buffer in own.starts))
+        self._buffers = list(dict.fromkeys(x for own in self._operands for x in own.starts))
         self._large = [buffer for buffer in self._buffers if buffer.role == "constant"]
 
     def __hash__(self) -> int:
@@ -61,14 +60,14 @@ class Program:
         buffers = dict.fromkeys([*self.inputs, *self.outputs, *self._buffers])
         numbers = dict(zip(buffers, itertools.count()))
         calls = (
-            (own.form, own.size, *((numbers[x], start) for x, start in own.starts.items()))
-            for own, *_ in self._calls
+            (own.form, own.size, *((numbers[x], start) for x, start in starts.items()))
+            for own, starts, *_ in self._calls
         )
         return self.target, *self.aliases.items(), *((x.role, x.nbytes) for x in buffers), *calls
 
     def take_constants(self) -> list[NDArray[Any]]:
         """Once, since caches keep a program for longer than its weights should stay."""
-        bundle = b"".join(call.operands.take_constants() for call in self._calls) or bytes(1)
+        bundle = b"".join(own.take_constants() for own in self._operands) or bytes(1)
         large = [buffer.data for buffer in self._large if buffer.data is not None]
         for buffer in itertools.chain(self._large, *(call.spans for call in self._calls)):
             buffer.data = None
@@ -77,7 +76,7 @@ class Program:
     @functools.cached_property
     def traffic(self) -> int:
         """The bytes that one sample's steps touch."""
-        bundled = sum(call.operands.size for call in self._calls)
+        bundled = sum(own.size for own in self._operands)
         return bundled + sum(buffer.nbytes for buffer in self._buffers)
 
     def tile(self, samples: int, is_batched: Sequence[bool]) -> int:
@@ -89,12 +88,12 @@ class Program:
     def _varying(self, is_batched: Sequence[bool]) -> set[Buffer]:
         """The buffers that differ from sample to sample. The others are computed once."""
         varying = {x for x, flag in zip(self.inputs, is_batched, strict=True) if flag}
-        varying.update(self.outputs)
+        varying.update(self.outputs, self._banded)
         is_single = not any(is_batched)
         while True:  # A buffer may be read in part before a later step makes it vary.
             before = len(varying)
             for call in self._calls:
-                if is_single or not varying.isdisjoint(call.operands.starts):
+                if is_single or not varying.isdisjoint(call.starts):
                     varying.add(call.destination)
             if len(varying) == before:
                 return varying
@@ -117,6 +116,22 @@ class Program:
             Phase(own[joint.stop :], samples=1, turns=tile),
         ]
         return Driver(phases, [*self._large, *self.inputs, *self.outputs], varying, self.target)
+
+
+def _calls(chains: Sequence[bands.Chain], target: Target) -> Iterator[Call]:
+    tables: dict[bytes, Buffer] = {}
+    bundled = 0
+    for chain in chains:
+        calls = []
+        for step, _ in chain.steps:
+            own = Operands(step, tables)
+            calls.append(Call(own, own.starts, bundled, _spans(step), tiling.cycles(target, step)))
+            bundled += own.size
+        yield from calls
+        for band in range(1, chain.bands):
+            for call, (_, moves) in zip(calls, chain.steps, strict=True):
+                moved = {x: call.starts[x] + offsets[band] for x, offsets in moves.items()}
+                yield call._replace(starts=call.starts | moved)
 
 
 def _spans(step: Step) -> dict[Buffer, int]:

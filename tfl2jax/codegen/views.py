@@ -24,7 +24,7 @@ class Buffer:
     bounds: tuple[int, int] | None = None
     """Of offsets that are computed."""
     is_reused: bool = False
-    """Of weights that several steps read."""
+    """Of a constant that several calls read, each by a pointer of its own."""
 
     @property
     def nbytes(self) -> int:

@@ -20,7 +20,7 @@ _FIXED = with_fixed_scale(PER_ROW)
 def softmax(x: Array, *, beta: float, kernels: Kernels) -> Array:
     x = kernels.materialize(x)
     weights = jnp.exp((x - lax.stop_gradient(x.max(axis=-1, keepdims=True))) * beta)
-    return weights / weights.sum(axis=-1, keepdims=True)
+    return weights * (1 / weights.sum(axis=-1, keepdims=True))
 
 
 @op("LOG_SOFTMAX", "T -> T", T="float", facts=PER_ROW)
