@@ -83,11 +83,13 @@ def test_weights_that_are_arguments_are_multiplied_as_they_lie(type, scheme):
         assert traced or scheme == "blocks"
 
 
-@pytest.mark.parametrize("type", ["int2", "int4"])
-def test_blocks_that_are_arguments_are_packed_for_many_rows(type):
+@pytest.mark.parametrize(
+    ("type", "scheme"), [("int2", "blocks"), ("int4", "blocks"), ("int8", "hybrid")]
+)
+def test_weights_that_are_arguments_are_packed_for_many_rows(type, scheme):
     for seed in seeds(type):
         d = Draw(seed, "", "float32")
-        layer = dense(d, type, "blocks", d.choice(17, 40), d.choice(64, 192), d.choice(5, 16, 33))
+        layer = dense(d, type, scheme, d.choice(17, 40), d.choice(64, 192), d.choice(5, 16, 33))
         model, portable = (tfl2jax.load(layer.file(), backends=x) for x in ("CpuAcc", "CpuRef"))
         with traced_programs() as traced:
             actual = jax.jit(tfl2jax.Model.__call__)(model, *layer.inputs)
@@ -171,13 +173,16 @@ def test_a_region_reports_an_index_out_of_range():
 def test_a_composite_joins_the_region_around_it():
     main, body = Net(), Net()
     x = body.input("float32", [40])
-    body.returning(body.add("MUL", x, x, shape=[40]))
+    body.returning(body.add("MUL", x, body.constant([0.5, 2] * 20, "float32"), shape=[40]))
     x = main.add("ABS", main.input("float32", [40]), shape=[40])
     y = main.add("STABLEHLO_COMPOSITE", x, shape=[40], decomposition_subgraph_index=1)
     file = file_of(main.returning(main.add("ADD", x, y, shape=[40])), body)
     model, x = tfl2jax.load(file, backends="CpuAcc"), np.arange(-20, 20, dtype=np.float32)
     assert calls_in(model, x) == 1
-    assert_equal(model(x), abs(x) + x * x)
+    assert_equal(model(x), expected := abs(x) * np.float32([1.5, 3] * 20))
+    with traced_programs() as traced:
+        assert_equal(jax.jit(tfl2jax.Model.__call__)(model, x), expected)
+    assert len(traced) == 1
 
 
 @pytest.fixture

@@ -79,11 +79,6 @@ class Equation(NamedTuple):
     results: Sequence[Value]
 
 
-def is_plain(closed: Any) -> bool:
-    """Whether a jaxpr has no effects, and captures nothing from an outer trace."""
-    return not closed.effects and not is_traced(*closed.consts)
-
-
 def needed(equations: Sequence[Equation], results: Sequence[Value]) -> list[Equation]:
     wanted, kept = set(results), []
     for equation in reversed(equations):
@@ -98,12 +93,23 @@ def _before_widening(x: Value, equations: Sequence[Equation]) -> Value:
     return next((e.operands[0] for e in casts if e.results[0] is x), x)
 
 
-def flatten(closed: Any, operands: Sequence[Value], equations: list[Equation]) -> list[Value]:
-    """Appends a jaxpr's equations, with its calls written out, and returns its results."""
+def flatten(
+    closed: Any,
+    operands: Sequence[Value],
+    equations: list[Equation],
+    captured: Callable[[Array], Value] | None = None,
+) -> list[Value]:
+    """Appends a jaxpr's equations, with its calls written out, and returns its results.
+
+    `captured` stands in for what it has from an outer trace, such as a subgraph's weights.
+    """
     jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.invars, operands, strict=True))
     for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
-        values[variable] = Value.of(constant, variable.aval.dtype)
+        if captured and is_traced(constant):
+            values[variable] = captured(constant)
+        else:
+            values[variable] = Value.of(constant, variable.aval.dtype)
 
     def read(atom: Any) -> Value:
         return Value.of(atom.val, atom.aval.dtype) if hasattr(atom, "val") else values[atom]

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from tfl2jax.codegen import expressions, loops, products, reductions, tiling
-from tfl2jax.codegen.expressions import Expr
+from tfl2jax.codegen import expressions, forms, loops, products, reductions, tiling
+from tfl2jax.codegen.expressions import INT32, Expr
 from tfl2jax.codegen.forms import Slot
-from tfl2jax.codegen.schedule import Step
+from tfl2jax.codegen.schedule import BYTE_BIAS, INT8, INT16, Step
 from tfl2jax.codegen.targets import Target
 from tfl2jax.codegen.tiles import Kernel, Tile, vectors_of
 from tfl2jax.codegen.views import Access, Shape, View, reshaping
+
+_WORDS = {2: INT16, 4: INT32}
 
 
 def kernel(step: Step, target: Target, samples: int, strides: Sequence[int]) -> Kernel:
@@ -39,8 +41,29 @@ def kernel(step: Step, target: Target, samples: int, strides: Sequence[int]) -> 
     elif step.reduction:
         reductions.emit(code, value, destination, step.reduction, reduced)
     else:
-        _elementwise(code, value, destination)
+        _elementwise(code, *(_copy_of_words(value, destination) or (value, destination)))
     return code
+
+
+def _copy_of_words(value: Expr, destination: Access) -> tuple[Expr, Access] | None:
+    """Packing weights moves a few bytes at a time, which registers can transpose as one value."""
+    is_biased = value.op == "add" and value.operands[1].bounds == (BYTE_BIAS, BYTE_BIAS)
+    source = (value.operands[0] if is_biased else value).access
+    *others, size = destination.view.shape
+    dtypes = source and (source.buffer.dtype, destination.buffer.dtype)
+    if not (source and is_biased and others and dtypes == (INT8, INT8) and size in _WORDS):
+        return None
+
+    def widened(access: Access) -> Access | None:
+        slot, (_, (*strides, last), offset), shifts = access
+        assert isinstance(slot, Slot)
+        if shifts or last != 1 or any(n % size for n in (*strides, offset)):
+            return None
+        view = View.of(others, [n // size for n in strides], offset // size)
+        return Access(forms.slot(slot.role, _WORDS[size], slot.pointer), view)
+
+    read, written = widened(source), widened(destination)
+    return (expressions.load(read), written) if read and written else None
 
 
 def _merged(views: Sequence[View], start: int, stop: int | None) -> Shape:

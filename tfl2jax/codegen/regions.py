@@ -44,15 +44,19 @@ class Region:
         """
         if not all(isinstance(size, int) for x in operands for size in x.shape):
             return None
-        inputs = {id(x): (x, Value(x.shape, x.dtype)) for x in operands if not isinstance(x, Value)}
-        inputs = {at: self._inputs.get(at, entry) for at, entry in inputs.items()}
-        values = [x if isinstance(x, Value) else inputs[id(x)][1] for x in operands]
+        inputs: dict[int, tuple[Array, Value]] = {}
+
+        def as_input(x: Array) -> Value:
+            entry = self._inputs.get(id(x)) or (x, Value(x.shape, x.dtype))
+            return inputs.setdefault(id(x), entry)[1]
+
+        values = [x if isinstance(x, Value) else as_input(x) for x in operands]
         if key is None or (traced := self._traces.get(key)) is None:
             shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values)
             traced = self._traces[key] = jax.make_jaxpr(function)(*shapes)
-        if not (traced.out_avals and equations.is_plain(traced)):
+        if traced.effects or not traced.out_avals:
             return None
-        results = equations.flatten(traced, values, own := list[Equation]())
+        results = equations.flatten(traced, values, own := list[Equation](), as_input)
         own = equations.needed(own, results)
         if not (all(map(lowering.is_covered, own)) and all(map(lowering.can_hold, results))):
             return None
