@@ -78,7 +78,8 @@ def run(
     model: Model, state: State, inputs: Sequence[NDArray[Any]], samples: int | None
 ) -> tuple[dict[int, Any], State]:
     """The outputs by tensor index, with all their 64 bits, and the state afterwards."""
-    with jax.enable_x64(True) if plan_of(model).needs_64_bits else contextlib.nullcontext():
+    plan = plan_of(model)
+    with jax.enable_x64(True) if plan.needs_64_bits else contextlib.nullcontext():
         if samples is not None:
             results = model.predict(*_stacked(model, inputs, samples), progress=False)
         elif _looks_like_a_batch(model, inputs):
@@ -89,8 +90,8 @@ def run(
             results, state = model.step(state, *inputs)
         else:
             results = model(*inputs)
-    indices = (spec.index for spec in model.outputs)
-    return dict(zip(indices, jax.tree.leaves(results), strict=True)), state
+    values = results if isinstance(results, tuple | list) else [results]
+    return {spec.index: x for spec, x in zip(plan.outputs, values, strict=True)}, state
 
 
 def _stacked(model: Model, inputs: Sequence[NDArray[Any]], count: int) -> list[NDArray[Any]]:

@@ -33,6 +33,7 @@ class Subgraph:
         self.file, self.graph = file, file.module.graphs[index]
         self._keeps_all_tensors = keeps_all_tensors
         self._input_shapes = {i: self.graph.tensors[i].shape for i in self.graph.inputs}
+        self._is_resized = False
         self._inputs: dict[int, NDArray[Any]] = {}
         self._variables: dict[int, NDArray[Any]] = {}
         """Those that the caller has seen since the last call, and so may have written to."""
@@ -56,10 +57,6 @@ class Subgraph:
     def _shapes(self) -> invoking.Shapes:
         return tuple(self._input_shapes[index] for index in self.graph.inputs)
 
-    @property
-    def _is_resized(self) -> bool:
-        return any(shape != self.graph.tensors[i].shape for i, shape in self._input_shapes.items())
-
     def tensor(self, index: int) -> Tensor:
         if not 0 <= operator.index(index) < len(self.graph.tensors):
             raise UsageError(f"There is no tensor {index}: there are {len(self.graph.tensors)}.")
@@ -74,6 +71,8 @@ class Subgraph:
             self._check_resize(index, shape, strict=strict)
         if shape != self._input_shapes[index]:
             self._input_shapes[index] = shape
+            stored = self.graph.tensors
+            self._is_resized = any(x != stored[i].shape for i, x in self._input_shapes.items())
             self._inputs.pop(index, None)
             self._results, self._last_call = {}, None
             self.reset_variables()
@@ -96,8 +95,11 @@ class Subgraph:
     def allocate(self) -> int | None:
         """Checks that the graph runs at the present sizes. Gives the allocation's `samples`."""
         with raising(RuntimeError):
-            allocate = self._allocate
-            return allocate(self._shapes).samples if self._is_resized else None
+            return self._samples()
+
+    def _samples(self) -> int | None:
+        allocate = self._allocate
+        return allocate(self._shapes).samples if self._is_resized else None
 
     def reset_variables(self) -> None:
         """Like LiteRT, this leaves resource variables alone."""
@@ -105,8 +107,8 @@ class Subgraph:
         self.file.reset_variables(self.graph.index)
 
     def invoke(self) -> None:
-        samples = self.allocate()
         with raising(RuntimeError):
+            samples = self._samples()
             call = _Call(self._state(), self._arguments(), samples)
             try:
                 self._results, self.file.state = self._run(self._model, call)
@@ -152,17 +154,19 @@ class Subgraph:
 
     def read(self, index: int) -> NDArray[Any]:
         """The tensor's own buffer. Only a constant's is read-only."""
-        tensor, index = self.tensor(index), operator.index(index)
+        if (index := operator.index(index)) in self._inputs:
+            return self._inputs[index]
+        tensor = self.tensor(index)
         if tensor.type not in DTYPES and tensor.type != "string":
             raise UsageError(f"The tensor {tensor.name!r} holds a {tensor.type}, not numbers.")
         if index in self._input_shapes:
-            if index not in self._inputs:
-                self._inputs[index] = self._initial_input(index)
-            return self._inputs[index]
+            return self._inputs.setdefault(index, self._initial_input(index))
         if tensor.is_constant:
             constant = self._constant(index)
             constant.flags.writeable = False
             return constant
+        if index in self._results and not tensor.is_variable:
+            return self._results[index]
         with raising(ValueError):
             return self._variable(index) if tensor.is_variable else self._result(index)
 
@@ -184,8 +188,6 @@ class Subgraph:
 
     def _result(self, index: int) -> NDArray[Any]:
         """An inner tensor is computed when it is asked for, by running the last call again."""
-        if index in self._results:
-            return self._results[index]
         computed = invoking.computed_tensors(self._model)
         if self._last_call and any(index in node.outputs for node in self.graph.nodes):
             wanted = computed if self._keeps_all_tensors and index in computed else [index]
