@@ -50,7 +50,7 @@ def test_no_variant_is_hidden_by_one_before_it(name):
     for op, variants in PROFILES[name].variants.items():
         taken = set()
         for variant in variants:
-            assert variant.schemes - taken or name.endswith("-arm"), op
+            assert variant.schemes - taken, op
             taken |= set() if variant.when else variant.schemes
 
 

@@ -52,9 +52,7 @@ def _recurrent_biases(node: Node) -> dict[int, tuple[int, ...]]:
 
 
 def _may_rescale(graph: Graph, node: Node, rule: Rule, result: int) -> bool:
-    encoding = Encoding.of(graph.tensors[result])
-    implies_relu = np.any(encoding.zero_point == encoding.limits()[0])
-    is_free = not (implies_relu or rule.facts.has_fixed_scale)
+    is_free = not (Encoding.of(graph.tensors[result]).implies_relu or rule.facts.has_fixed_scale)
     return ("to" in rule.keywords or node.op == "QUANTIZE") and is_free
 
 

@@ -43,8 +43,7 @@ def _has_weights(graph: Graph, node: Node) -> bool:
 
 
 def _is_linear(graph: Graph, node: Node) -> bool:
-    result = Encoding.of(graph.tensors[node.outputs[0]])
-    implies_relu = np.any(result.zero_point == result.limits()[0])
+    implies_relu = Encoding.of(graph.tensors[node.outputs[0]]).implies_relu
     return node.options.get("fused_activation_function", "NONE") == "NONE" and not implies_relu
 
 

@@ -157,8 +157,7 @@ def _optimized(op: str, variant: Variant) -> Iterator[Variant]:
 def _once_by_float32(
     x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
 ) -> Array:
-    ratio = np.asarray(scale, np.float32) / np.float32(out_scale)
-    return rounding.once_up(x, ratio.astype(np.float64))
+    return rounding.once_up(x, rounding.float32_ratio(scale, out_scale).astype(np.float64))
 
 
 def _in_xnnpack(op: str, variant: Variant) -> Iterator[Variant]:

@@ -87,7 +87,10 @@ class Profile:
         """Appends what `change` makes of each op's variants in another profile, but its base."""
         self.on_floats.update(other.on_floats)
         for op, variants in other.variants.items():
-            self.variants[op] += [new for variant in variants for new in change(op, variant)]
+            own = self.variants[op]
+            for new in (new for variant in variants for new in change(op, variant)):
+                if new.schemes.difference(*(x.schemes for x in own if not x.when)):
+                    own.append(new)
 
     def rule_for(self, graph: Graph, node: Node) -> Rule | None:
         """`None` if nothing computes the node as this runtime does."""

@@ -123,6 +123,11 @@ class Encoding:
         low, high = activation
         return lowest if low is None else code(low), highest if high is None else code(high)
 
+    @property
+    def implies_relu(self) -> bool:
+        """Converters drop a ReLU where no code stands for a negative value."""
+        return bool(np.any(self.zero_point == self.limits()[0]))
+
     def bounds_to_even(self, activation: Activation) -> Activation:
         """The activation with each bound moved onto its nearest code, and ties to the even one."""
 

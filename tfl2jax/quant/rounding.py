@@ -138,11 +138,15 @@ def in_float64(
         return product.clip(INT32_MIN // 2, INT32_MAX // 2).astype(np.int32)
 
 
+def float32_ratio(scale: ArrayLike, out_scale: float) -> Array:
+    return np.asarray(scale, np.float32) / np.float32(out_scale)
+
+
 def in_float32(
     x: Array, scale: ArrayLike, out_scale: float = 1.0, promise: Promise = NO_PROMISE
 ) -> Array:
     """A float32 product, with ties to even."""
-    product = x.astype(np.float32) * (np.asarray(scale, np.float32) / np.float32(out_scale))
+    product = x.astype(np.float32) * float32_ratio(scale, out_scale)
     return namespace(x).rint(product.clip(-(2.0**20), 2.0**20)).astype(np.int32)
 
 
