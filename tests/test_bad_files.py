@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from building import Net, dense_net, file_of
 from checking import assert_equal, output_of, start_python
+from generators import GENERATORS, Draw
 from guarding import assert_stays_in_bounds, traced_programs
 from hypothesis import given
 from hypothesis import strategies as st
@@ -260,3 +261,13 @@ def test_any_options_parse_or_raise_an_option_error(source):
     except tfl2jax.OptionError:
         return
     assert options == tfl2jax.Options.parse(source)
+
+
+def test_a_node_with_more_outputs_than_its_options_give():
+    key = "BIDIRECTIONAL_SEQUENCE_RNN", "float32"
+    draw = next(draw for name, draw in GENERATORS.items() if name[:2] == key)
+    case = draw(Draw(0, *key))
+    case.options["merge_outputs"], case.outputs = True, case.outputs[:1] * 2
+    model = tfl2jax.load(case.file(key[0]))
+    with pytest.raises(tfl2jax.InputError, match="gives 1 results, but the file lists 2"):
+        model.step(model.init_state(), *case.inputs)

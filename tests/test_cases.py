@@ -6,7 +6,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from checking import IS_WHOLE, SHARED, assert_agree, needs_shared
+from checking import SHARED, assert_agree, needs_shared, one_in
 from jax import default_backend
 
 import tfl2jax
@@ -76,7 +76,7 @@ def test_case(archive, name, entry, backend, unpack):
     checked_outputs(tfl2jax.load(file, backends=backend), inputs, expected, entry)
 
 
-@pytest.mark.parametrize(("archive", "name", "entry"), cases("nnapi")[:: 1 if IS_WHOLE else 3])
+@pytest.mark.parametrize(("archive", "name", "entry"), one_in(3, cases("nnapi")))
 def test_nnapi_case(archive, name, entry, unpack, oracle):
     file, inputs, expected = unpack(archive, name, entry)
     outputs = checked_outputs(tfl2jax.load(file), inputs, expected, entry)

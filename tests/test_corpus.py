@@ -7,7 +7,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from checking import CORPUS, assert_agree, assert_equal, needs_shared
+from checking import CORPUS, assert_agree, assert_equal, needs_shared, one_in
 
 import tfl2jax
 from tfl2jax import formats
@@ -113,7 +113,7 @@ def test_saving_keeps_the_results_where_litert_has_none(name, tmp_path):
     assert formats.read((tmp_path / "saved").read_bytes()).dialect == PATHS[name].suffix[1:]
 
 
-@pytest.mark.parametrize("name", SUPPORTED)
+@pytest.mark.parametrize("name", one_in(3, SUPPORTED))
 def test_the_gpu_strategies_lower_for_cuda_and_give_the_same_integers(name):
     tuned = entry_points(PATHS[name])
     for signature, model in entry_points(PATHS[name], backends="CpuRef").items():

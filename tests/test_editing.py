@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from building import Net, file_of, quantized_net
-from checking import CORPUS, assert_equal, needs_shared
+from checking import CORPUS, assert_equal, needs_shared, one_in
 from generators import GENERATORS, Draw
 
 import tfl2jax
@@ -104,7 +104,7 @@ QUANTIZED = [
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("key", QUANTIZED, ids="-".join)
+@pytest.mark.parametrize("key", one_in(2, QUANTIZED), ids="-".join)
 def test_every_quantized_op_has_a_differentiable_form(key):
     op, kind, _ = key
     case = GENERATORS[key](Draw(1, op, kind))

@@ -49,7 +49,7 @@ def assert_same_sums(method, x, w, window):
         assert_equal(sums(TUNED_CPU), sums(PORTABLE))
 
 
-@settings(max_examples=120)
+@settings(max_examples=2 * settings().max_examples)
 @given(seeds, st.sampled_from(["int8", "uint8", "float32"]))
 def test_convolutions(random, dtype):
     picture, window = picture_and_window(random)

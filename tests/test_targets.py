@@ -2,12 +2,13 @@
 
 import struct
 from dataclasses import replace
+from itertools import product
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checking import assert_equal
+from checking import assert_equal, one_in
 from generators import Draw, seeds
 from generators.formulas import PRIMITIVES
 from generators.networks import KINDS, Network
@@ -127,8 +128,9 @@ def test_rows_and_squares_on_an_imitation(name, imitation):
         assert_equals_the_portable_rules(network, seed, [imitation])
 
 
-@pytest.mark.parametrize("scheme", ["static", "hybrid", "blocks"])
-@pytest.mark.parametrize("type", ["int2", "int4", "int8"])
+@pytest.mark.parametrize(
+    ("type", "scheme"), one_in(4, product(["int8", "int2", "int4"], ["static", "hybrid", "blocks"]))
+)
 @pytest.mark.exhaustive
 def test_narrow_weights_on_an_imitation(type, scheme, imitation):
     for seed in seeds((type, scheme), weight=0.5):

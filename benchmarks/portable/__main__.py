@@ -17,6 +17,9 @@ import joblib
 from benchmarks.portable import answers, parity, recording, speed
 from benchmarks.timing import in_fresh_process, row
 
+_GENERATORS_A_JOB = 40
+"""Each job starts a process for LiteRT."""
+
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks.portable", description=__doc__)
@@ -40,7 +43,8 @@ def record(arguments):
     for path, of_model in zip(arguments.models, recorded, strict=True):
         answers.save(of_model, arguments.answers, path.stem)
     keys = [k for k in recording.generators().GENERATORS if re.search(arguments.ops, "-".join(k))]
-    jobs = ((recording.of_generators, keys[start::16], arguments.seeds) for start in range(16))
+    count = max(len(keys) // _GENERATORS_A_JOB, 1)
+    jobs = ((recording.of_generators, keys[n::count], arguments.seeds) for n in range(count))
     answers.save([a for part in in_parallel(jobs) for a in part], arguments.answers, answers.OPS)
 
 

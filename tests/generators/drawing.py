@@ -53,7 +53,8 @@ def is_modelled(runtime, key):
     op, kind, _ = key
     variants = PROFILES[runtime].variants_of(op)
     is_broken = (runtime, op, kind) == ("xnnpack", "BATCH_MATMUL", "hybrid")  # It gives zeros.
-    return any(kind in variant.schemes for variant in variants) and not is_broken
+    is_there = ORACLES.get(op, runtime) and not is_broken
+    return bool(is_there) and any(kind in variant.schemes for variant in variants)
 
 
 @dataclass

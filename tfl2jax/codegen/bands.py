@@ -131,7 +131,7 @@ def _cut(step: Step, bands: int) -> _Cut | None:
     extents = _extents(shape, bands)
     if not extents or any(x.shifts for x in accesses) or (product and extents[-1] < shape[-1]):
         return None
-    counts = np.floor_divide(shape, extents)
+    counts = [size // extent for size, extent in zip(shape, extents, strict=True)]
     origins = np.indices(counts).reshape(len(shape), -1).T * extents
     moves: dict[Buffer, NDArray[Any]] = {}
     local = {x.buffer for x in accesses if x.buffer.size % bands == 0}

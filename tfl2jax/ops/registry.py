@@ -137,6 +137,8 @@ class Rule:
             offered["to"] = Output(outs[0], ACTIVATIONS.get(activation, LINEAR), self.conventions)
         result = self.function(*operands, **{k: offered[k] for k in self.keywords if k in offered})
         results = list(result) if isinstance(result, tuple | list) else [result]
+        if (count := len(results) - len(self.with_role(node, "state"))) != len(outs):
+            raise InputError(f"it gives {count} results, but the file lists {len(outs)}")
         for place, out in enumerate(outs):
             if out.dtype.name in _SUB_BYTE:
                 results[place] = results[place].astype(out.dtype)
