@@ -46,10 +46,11 @@ def compiled(model, inputs):
         return model.step(state, *(known if is_static else x for known, x, is_static in columns))
 
     try:
+        model._plan.check_traceable()
         with jax.enable_x64(True):
             return h100.compiled(step, model.init_state(), list(inputs))
     except ValueNeededError:
-        pytest.skip("a shape depends on data, so the host has a part in it")
+        pytest.skip("the host has a part in it, for strings or a shape that depends on data")
 
 
 def test_an_approximation_is_seen():
