@@ -123,3 +123,21 @@ def test_dense_weights_that_stay_packed(type, q, monkeypatch):
         lambda model: jax.jit(jax.grad(lambda x: model(x).sum()))(xs),
     ):
         assert_equal(use(packed), use(folded))
+
+
+@pytest.mark.parametrize("arithmetic", ["reference", "xnnpack"])
+@pytest.mark.parametrize(
+    ("type", "q"),
+    [("int4", ([0.5, 0.25] * 6, [1, -2] * 6)), ("uint8", (0.5, 3)), ("float16", None)],
+)
+def test_an_embedding_that_stays_packed(type, q, arithmetic, monkeypatch):
+    net, values = Net(), np.random.default_rng(0).integers(0, 8, (12, 20))
+    table = net.add("DEQUANTIZE", net.constant(values, type, q=q), type="float32", shape=(12, 20))
+    rows = net.add("EMBEDDING_LOOKUP", net.input("int32", (3,)), table, type="float32")
+    file, ids = file_of(net.returning(rows)), np.int32([11, 0, 4])
+    expected = tfl2jax.load(file)(ids)
+    monkeypatch.setattr(limits, "FOLDED_BYTES", 0)
+    packed = tfl2jax.load(file, arithmetic=arithmetic)
+    assert [node.op for node in packed._plan.graph.nodes] == ["EMBEDDING_LOOKUP"]
+    assert_equal(packed(ids), expected)
+    assert_equal(jax.jit(tfl2jax.Model.__call__)(packed, ids), expected)

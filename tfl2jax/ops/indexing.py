@@ -84,7 +84,17 @@ def look_up_rows(ids: Array, table: Array, *, out: Encoding, require: Require) -
     return gather(table, ids, axis=0, batch_dims=0, out=out, require=require)
 
 
-@op("EMBEDDING_LOOKUP", "int32, qint8|quint8|qint4|qint2@0 -> float32|float16")
+@op(
+    "EMBEDDING_LOOKUP",
+    "int32, float16 -> float32",
+    ignores="unpacks",
+    when=lambda _, node: "unpacks" in node.options,
+)
+def look_up_half_rows(ids: Array, table: Array, *, out: Encoding, require: Require) -> Array:
+    return look_up_rows(ids, table, out=out, require=require).astype(out.dtype)
+
+
+@op("EMBEDDING_LOOKUP", "int32, qint8|quint8|qint4|qint2@0 -> float32|float16", ignores="unpacks")
 @op("EMBEDDING_LOOKUP", "int32, bint8|bint4|bint2|buint4 -> float32|float16")
 def look_up_real_rows(
     ids: Array, table: Quantized | Blocks, *, out: Encoding, require: Require

@@ -72,7 +72,7 @@ def _as_list_write(graph: Graph, writers: dict[int, Node], node: Node) -> Node |
 
 
 def with_packed_dense_weights(graph: Graph) -> Graph:
-    """Dense layers read their weights as they are stored, if as floats they would be too large."""
+    """Dense layers and lookups read weights as stored, if as floats they would be too large."""
     packed = {
         node.outputs[0]: node.inputs[0]
         for node in graph.nodes
@@ -84,7 +84,7 @@ def with_packed_dense_weights(graph: Graph) -> Graph:
         return graph
 
     def direct(node: Node) -> Node:
-        if node.op != "FULLY_CONNECTED" or not find_rule(graph, node):
+        if node.op not in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") or not find_rule(graph, node):
             return node
         x, w, *bias = node.inputs
         if w not in packed:
